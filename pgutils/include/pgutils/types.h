@@ -1,0 +1,47 @@
+// The enums that the core, Python and C++ callers share. Their values are part of the binary
+// interface: append, never renumber.
+#pragma once
+
+#include <cstdint>
+
+namespace pgutils {
+
+enum class DType : std::uint8_t {
+  Bool,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+  Complex64,
+  Complex128,
+  Float8E4M3,
+  Float8E5M2,
+};
+
+enum class ReduceOp : std::uint8_t { SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR };
+
+enum class Algorithm : std::uint8_t { Auto, OneShot, TwoShot, Nccl };
+
+// One for each Python exception class. `Other` is the base class, pgutils.Error.
+enum class ErrorKind : std::uint8_t {
+  Other,
+  Mismatch,
+  Peer,
+  Timeout,
+  Backend,
+  Config,
+  Value,
+  Type,
+  Memory,
+  Interrupt,
+};
+
+}  // namespace pgutils

@@ -1,0 +1,27 @@
+// Heap memory with one owner.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+
+namespace pgcore {
+
+class Buffer {
+ public:
+  Buffer() = default;
+  // Uninitialised. Throws ErrorKind::Memory.
+  explicit Buffer(std::size_t bytes);
+
+  std::byte* data() const { return data_.get(); }
+  // The new owner calls std::free.
+  std::byte* release() { return data_.release(); }
+
+ private:
+  struct Free {
+    void operator()(std::byte* data) const { std::free(data); }
+  };
+  std::unique_ptr<std::byte, Free> data_;
+};
+
+}  // namespace pgcore

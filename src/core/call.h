@@ -1,0 +1,84 @@
+// One collective call, as the caller made it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/buffer.h"
+#include "core/fusion.h"
+#include "core/view.h"
+
+namespace pgcore {
+
+enum class Collective : std::uint8_t {
+  Barrier,
+  AllReduce,
+  AllGather,
+  AllGatherV,
+  ReduceScatter,
+  AllToAll,
+  AllToAllV,
+  Broadcast,
+  Reduce,
+  Gather,
+  Scatter,
+  // These gather ragged bytes. They differ in name, so that a mismatch between them is caught.
+  AllGatherObject,
+  GatherObject,
+  BroadcastObject,
+  Split,
+  Empty,
+  SetUp,
+  // Posted by a rank that rejected its own arguments.
+  Refusal,
+};
+
+inline constexpr const char* kCollectiveNames[] = {
+    "barrier",  "allreduce",        "allgather",     "allgatherv",       "reduce_scatter",
+    "alltoall", "alltoallv",        "broadcast",     "reduce",           "gather",
+    "scatter",  "allgather_object", "gather_object", "broadcast_object", "split",
+    "empty",    "set-up",           "refusal"};
+inline constexpr int kCollectiveCount = std::size(kCollectiveNames);
+constexpr const char* name(Collective what) { return kCollectiveNames[static_cast<int>(what)]; }
+
+// How a CUDA all-reduce moves its data, where pgutils.tp asks for one way.
+enum class Transfer : std::uint8_t { Any, Push, UserBuffer, CopyEngine, Mnnvl };
+
+// Polled during a wait, on the caller's thread. True ends the wait with ErrorKind::Interrupt.
+using Interrupt = bool (*)();
+
+// Lengths along a dim, one for each rank.
+struct Sizes {
+  bool given = false;
+  std::vector<std::int64_t> of;
+};
+
+struct Call {
+  Collective what = Collective::Barrier;
+  ReduceOp op = ReduceOp::SUM;
+  Algorithm algorithm = Algorithm::Auto;
+  Transfer transfer = Transfer::Any;
+  std::int64_t root = 0;
+  std::int64_t dim = 0;
+
+  // Views of device memory must be contiguous. An in-place call has `out` equal to `in`. Without
+  // `out`, a result is put in `result`, in host memory, and `out` is set to describe it; its
+  // `device` then tells where the result belongs.
+  View in, out;
+  Buffer result;
+
+  // The parts of the result, or for reduce_scatter of the input. Filled in when not given.
+  Sizes sizes;
+  Sizes send_sizes;  // alltoallv only
+  Fusion fusion;
+  void* stream = nullptr;  // a CUstream, for device memory
+
+  double timeout = -1;  // seconds; negative means the group's
+  Interrupt interrupt = nullptr;
+  std::string refusal;  // why, for Collective::Refusal
+
+  bool on_device() const { return in.on_device() || out.on_device(); }
+};
+
+}  // namespace pgcore

@@ -1,0 +1,36 @@
+// Element-wise reductions and the fused epilogue, on host memory. Results are the same bits at
+// every SIMD level, length and alignment, whatever the thread's floating-point mode.
+#pragma once
+
+#include <cstddef>
+
+#include "core/dtype.h"
+#include "core/fusion.h"
+
+namespace pgcore {
+
+// Which step of a reduction this is. Partial results are of partial_dtype(dtype), neither divided
+// nor rounded.
+enum class Stage : std::uint8_t { Whole, ToPartial, FromPartial };
+
+struct Reduction {
+  DType dtype;
+  ReduceOp op;  // one that supports() allows
+  int ranks;    // what avg divides by
+  Stage stage = Stage::Whole;
+};
+
+// out[i] = sources[0][i] op sources[1][i] op ..., from left to right, for one or more sources.
+// `out` may be one of the sources. `copy`, if given, gets the result too. Any alignment will do.
+void reduce(const Reduction& reduction, const std::byte* const* sources, int source_count,
+            std::size_t count, std::byte* out, std::byte* copy = nullptr);
+
+// Applies `fusion` to `rows` rows of `sum`. `inter` may be `sum`. The dtype is float32, float16 or
+// bfloat16.
+void residual_rms_norm(DType dtype, const Fusion& fusion, const std::byte* sum, std::byte* inter,
+                       std::size_t rows);
+
+// "avx512", "avx2" or "portable": the best that this processor runs.
+const char* simd_level();
+
+}  // namespace pgcore
