@@ -21,7 +21,8 @@ struct Reduction {
 };
 
 // out[i] = sources[0][i] op sources[1][i] op ..., from left to right, for one or more sources.
-// `out` may be one of the sources. `copy`, if given, gets the result too. Any alignment will do.
+// `out` may be one of the sources, if of the same type. `copy`, if given, gets the result too. Any
+// alignment will do.
 void reduce(const Reduction& reduction, const std::byte* const* sources, int source_count,
             std::size_t count, std::byte* out, std::byte* copy = nullptr);
 

@@ -1,0 +1,26 @@
+// The kernels, compiled for AVX2.
+#if defined(__x86_64__)
+
+// Every header with functions of external linkage comes before the change of target. The linker
+// could otherwise keep this file's copy of one, and run it on a processor that cannot.
+#include <immintrin.h>
+
+#include "reduce/level.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,f16c")
+#endif
+
+#define PGCORE_VECTOR_BYTES 32
+#define PGCORE_AVX2
+#include "reduce/generic/table.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+constexpr pgcore::Level pgcore::kAvx2 = pgcore::make_level("avx2");
+
+#endif
