@@ -90,6 +90,21 @@ def cache_dir() -> Path:
     return Path(_text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "pgutils"
 
 
+def profile_dir() -> Path:
+    return cache_dir() / "profiles"
+
+
+def profile_settings() -> tuple[str | None, ...]:
+    """A key that changes when `profile()` or `profile_dir()` does, and is cheaper than they are."""
+    get = os.environ.get
+    return get("PGUTILS_PROFILE"), get("PGUTILS_CACHE_DIR") or get("XDG_CACHE_HOME")
+
+
+def first_visible_gpu() -> str:
+    """The index or UUID of CUDA's device 0. Anything else means that all GPUs are hidden."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+
+
 def apply_log_level() -> None:
     text = _text("PGUTILS_LOG")
     if text is None:

@@ -1,0 +1,122 @@
+"""`pgutils tune`: stores a profile, measured on this machine or fitted to a file."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from ..cost import _model, _profile, _tables
+from ..cost._profile import COLLECTIVES, Profile, collective_named, slug
+from ..cost._samples import Given
+
+_FORMAT = 1
+_MOST_NOTES = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=_positive, help="ranks to start; with --from, of a file that does not say")
+    add("--collective", type=_collective, help="measure only this; with --from, as for --ranks")
+    add("--name", help="store the profile under this name (default: the hardware's)")
+    add("--output", type=Path, metavar="PATH", help="write to this file or folder, not the cache")
+    add("--json", action="store_true", help="print JSON")
+
+    add = parser.add_argument_group("fitting a file").add_argument
+    add(
+        "--from",
+        dest="files",
+        action="extend",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="output of nccl-tests, or a table with collective, ranks, bytes and microseconds",
+    )
+    add("--hardware", default="", metavar="DEVICE", help="the GPU, if the file does not say")
+    add("--ranks-per-host", type=_positive, metavar="N", help="if the file does not say")
+    add("--credit", default="", metavar="TEXT", help="who measured; kept in the profile")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _collective(text: str) -> str:
+    if (name := collective_named(text)) is None:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(COLLECTIVES)}")
+    return name
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.name is not None and not slug(args.name):
+        raise ValueError(f"--name {args.name!r} needs a letter or a digit")
+    _store(_fitted(args), args)
+    return 0
+
+
+def _fitted(args: argparse.Namespace) -> list[Profile]:
+    given = Given(args.collective, args.ranks, args.hardware)
+    samples = []
+    for path in args.files:
+        reading = _tables.read(path, given)
+        samples += reading.samples
+        for note in reading.notes[:_MOST_NOTES]:
+            print(f"pgutils tune: {path}: {note}", file=sys.stderr)
+        if len(reading.notes) > _MOST_NOTES:
+            print(f"pgutils tune: and {len(reading.notes) - _MOST_NOTES} more", file=sys.stderr)
+    profiles = _tables.profiles(samples, args.name or args.files[0].stem, args.ranks_per_host)
+    return [replace(profile, credit=args.credit) for profile in profiles]
+
+
+def _destination(profile: Profile, output: Path | None) -> Path:
+    if output is None:
+        return _profile.stored_path(profile.name)
+    return output / f"{profile.name}.json" if output.is_dir() else output
+
+
+def _merged(profile: Profile, path: Path) -> Profile:
+    """`profile` with what is already at `path`. A file that cannot be merged is left alone."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return profile
+    older = _profile.load(path)
+    if slug(older.device) != slug(profile.device):
+        raise ValueError(
+            f"{path} is a profile of {older.device}, not of {profile.device}: "
+            "choose another --name or --output, or delete it"
+        )
+    return profile.over(older)
+
+
+def _store(profiles: list[Profile], args: argparse.Namespace) -> None:
+    if len(profiles) > 1 and (args.name or (args.output and not args.output.is_dir())):
+        raise ValueError(
+            f"there are several systems ({', '.join(profile.name for profile in profiles)}): "
+            "leave out --name, and give --output a folder that exists"
+        )
+    if args.name:
+        profiles = [replace(profiles[0], name=slug(args.name))]
+    paths = [_destination(profile, args.output) for profile in profiles]
+    profiles = [_merged(profile, path) for profile, path in zip(profiles, paths, strict=True)]
+    report = []
+    for profile, path in zip(profiles, paths, strict=True):
+        _profile.save(profile, path)
+        report.append({"path": str(path), **json.loads(_profile.to_json(profile))})
+        if not args.json:
+            _describe(profile, path, str(path) if args.output else profile.name)
+    _model.forget()
+    if args.json:
+        print(json.dumps({"format": _FORMAT, "profiles": report}))
+
+
+def _describe(profile: Profile, path: Path, handle: str) -> None:
+    print(f"{profile.device}: wrote {path}")
+    print(f"  {'collective':<16}{'algorithm':<11}ranks  hosts  latency, us     GB/s")
+    for key, (curve, _) in sorted(profile.curves.items()):
+        rate = curve.sizes[-1] / curve.times[-1] / 1000
+        print(
+            f"  {key.collective:<16}{key.algorithm:<11}{key.ranks:>5}{key.hosts:>7}"
+            f"{curve.latency:>13.1f}{rate:>9.2f}"
+        )
+    print(f"  See it with: pgutils estimate --hardware {handle}")
