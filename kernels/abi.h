@@ -1,0 +1,138 @@
+// What the kernels and the host code that launches them both know: memory layouts and arguments.
+// NVRTC reads this file too, so it includes nothing.
+#pragma once
+
+namespace pgkernel {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+constexpr int kMaxPeers = 16;
+constexpr u32 kWarp = 32;
+constexpr u32 kMaxThreads = 512;
+constexpr u32 kMaxWorkers = 256;
+// Data moves in packs: the widest access that a thread can make.
+constexpr u32 kPackBytes = 16;
+// A pack from each of more than 8 ranks does not fit the 64 registers that two blocks leave.
+constexpr int blocks_per_sm(int ranks) { return ranks <= 8 ? 2 : 1; }
+
+// Rows of bytes, seen as packs. A row starts a new pack, and its last one is padded with zeros, so
+// a pack's number does not depend on alignment, which may differ between ranks.
+struct Span {
+  char* data;
+  u64 row_bytes;
+  u64 stride;
+  u32 row_packs;
+  u32 packs;
+  u32 direct;  // this many leading packs are whole, aligned, and at data + 16 * number
+};
+
+// Span::direct, if the data is aligned.
+constexpr u32 direct_packs(const Span& span) {
+  const bool dense = span.stride == span.row_bytes && span.row_bytes % kPackBytes == 0;
+  return dense || span.packs == 0 ? span.packs : u32(span.row_bytes / kPackBytes);
+}
+
+// What a launch tells each peer first.
+struct alignas(32) Greeting {
+  u64 signature;   // the call's digest, with the low bits of the launch's epoch in kEpochMask
+  u64 summary[2];  // a pgcore::Summary, only for error messages
+  u64 address;     // of the sender's input in the receiver's address space, for user buffers
+};
+constexpr u64 kEpochMask = 0xFFFF;
+
+// The start of each rank's workspace. An epoch numbers launches, and wraps.
+struct Control {
+  u32 epoch_of[kMaxWorkers];  // a copy for each worker, so that none waits for another to read it
+  u32 epoch;                  // the referee's copy
+  alignas(128) u32 broken;
+  // Written by peers from here on.
+  alignas(128) Greeting greetings[2][kMaxPeers];
+  u32 steps[kMaxWorkers][32];  // a cache line for each worker
+};
+
+// The rest of the workspace, which stays under 64 MiB.
+constexpr u64 kLamportOffset = 64 << 10;
+constexpr u64 kLamportStageBytes = 8 << 20;  // there are two
+constexpr u64 kStreamOffset = kLamportOffset + 2 * kLamportStageBytes;
+constexpr u64 kStreamBytes = 24 << 20;
+constexpr u64 kStagingOffset = kStreamOffset + kStreamBytes;
+constexpr u64 kStagingBytes = 16 << 20;
+constexpr u64 kWorkspaceBytes = kStagingOffset + kStagingBytes;
+static_assert(sizeof(Control) <= kLamportOffset);
+
+// A word of a Lamport buffer that has not arrived. It is a NaN in every floating type.
+constexpr u32 kSentinel = 0xFFFFFFFF;
+
+enum Failure : u32 { kNoFailure, kMismatch, kTimeout, kPeerGone, kAborted, kOverlap };
+
+// In host memory that the device has mapped.
+struct Status {
+  u32 abort;    // set by the host
+  u32 gone;     // set by the host: a bit for each rank that has left
+  u32 failure;  // set by the first thread to fail, after the fields below
+  u32 epoch;
+  u64 timeout_ns;
+  Greeting greetings[kMaxPeers];
+};
+
+// One allocation of each rank, mapped side by side.
+struct Peers {
+  char* base;
+  u64 stride;
+};
+
+struct Team {
+  Peers workspace;
+  Status* status;
+  u64 digest;
+  u64 summary[2];
+  u64 timeout_ns;
+  u32 rank;
+};
+
+// See pgcore::Fusion. Absent parts have a null `data`.
+struct Epilogue {
+  Span bias, residual, weight, normed;
+  const float* scale;
+  float eps;
+  u32 hidden;
+  u32 row_threads;  // a function of the row's length alone: it fixes the order of the squares' sum
+};
+
+struct ReduceArgs {
+  Team team;
+  Span in, out;
+  u32 average;
+  u32 chunk;  // streaming kernels: the packs that a worker takes in one round
+  Epilogue epilogue;
+};
+
+struct PullArgs {
+  ReduceArgs reduce;
+  u64 address_at[kMaxPeers];  // where each peer has mapped this rank's input
+};
+
+constexpr u32 kMnnvlStages = 3;
+
+struct MnnvlArgs {
+  ReduceArgs reduce;
+  Peers buffer;
+  char* multicast;  // or null
+  u32* state;       // kMaxWorkers equal words: the stage, plus 4 * the packs left in the last one
+  u64 half_bytes;
+  u32 token_packs;
+  u32 collect;  // 0 leaves the sums in the buffer
+};
+
+// For kernels in which each pair of ranks has a part of its own.
+struct PartsArgs {
+  Team team;
+  u32 chunk;  // the packs of each part that a worker takes in one round
+  u32 packs;  // of the longest part among all ranks
+  u32 average;
+  Span send[kMaxPeers];
+  Span receive[kMaxPeers];
+};
+
+}  // namespace pgkernel

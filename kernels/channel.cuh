@@ -1,0 +1,105 @@
+// A stream of chunks between one worker and the workers of the same number on the other ranks.
+// Flags announce the data, so every bit pattern passes, and nothing needs clearing.
+#pragma once
+
+#include "launch.cuh"
+
+namespace pgkernel {
+
+// Work goes in steps. What a step writes to peers, they read in the next, from one of two buffers.
+class Channel {
+ public:
+  // The layout differs from the last launch's, so this waits until all ranks have left that.
+  PG_INLINE Channel(const Worker& worker, u32 buffer_packs)
+      : worker_(worker), buffer_packs_(buffer_packs) {
+    worker.meet();
+  }
+
+  // Peers write the flags again only after this rank's next greeting.
+  PG_INLINE ~Channel() {
+    if (threadIdx.x < kRanks) store_shared(flag(worker_.team.rank, threadIdx.x), 0);
+  }
+
+  PG_INLINE u32 step() const { return step_; }
+  PG_INLINE char* to(u32 rank) const { return buffer(rank, step_); }
+  PG_INLINE char* received() const { return buffer(worker_.team.rank, step_ + 1); }
+
+  // The first pack of this worker's chunk in a round, and how many rounds it has.
+  PG_INLINE static u32 start(u32 round, u32 chunk) {
+    return (round * workers() + blockIdx.x) * chunk;
+  }
+  PG_INLINE static u32 rounds(u32 packs, u32 chunk) {
+    return ((packs + chunk - 1) / chunk + workers() - 1 - blockIdx.x) / workers();
+  }
+
+  // Ends a step on all ranks. The block's barrier and one thread's release publish the whole
+  // block's stores.
+  PG_INLINE void advance() {
+    const u32 rank = worker_.team.rank;
+    ++step_;
+    __syncthreads();
+    bool met = true;
+    if (threadIdx.x < kRanks && threadIdx.x != rank) {
+      store_release(flag(threadIdx.x, rank), step_);
+      met = worker_.wait([&] { return load_acquire(flag(rank, threadIdx.x)) >= step_; });
+    }
+    if (!__syncthreads_and(met)) leave();
+  }
+
+ private:
+  PG_INLINE u32* flag(u32 reader, u32 writer) const {
+    return &control(worker_.team, reader)->steps[blockIdx.x][writer];
+  }
+  PG_INLINE char* buffer(u32 rank, u32 step) const {
+    return at(of_rank(worker_.team.workspace, rank) + kStreamOffset,
+              (2 * blockIdx.x + step % 2) * buffer_packs_);
+  }
+
+  const Worker& worker_;
+  const u32 buffer_packs_;
+  u32 step_ = 0;
+};
+
+// Counts through a chunk of each other rank's part, a warp at a time.
+struct PartIndex {
+  u32 peer, slot;
+
+  PG_INLINE PartIndex(u32 rank, u32 index) {
+    const Deal::Card card = Deal{kWarp}.foreign(rank, index);
+    peer = card.owner;
+    slot = card.slot;
+  }
+};
+
+// Sends each peer the chunk of its part that begins at pack `first`.
+PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 first) {
+  const u32 rank = args.team.rank;
+  for_each<kDepth>(
+      {0, kOthers * args.chunk},
+      [&](u32 index) {
+        const PartIndex part(rank, index);
+        const Span& from = args.send[part.peer];
+        return first + part.slot < from.packs ? load(from, first + part.slot) : Pack{};
+      },
+      [&](u32 index, const Pack& pack) {
+        const PartIndex part(rank, index);
+        if (first + part.slot >= args.send[part.peer].packs) return;
+        store_private(inbox_slot(channel.to(part.peer), args.chunk, part.peer, rank, part.slot),
+                      pack);
+      });
+}
+
+// Sends all parts, and calls receive(channel's buffer, first pack) for each chunk that came.
+template <class Receive>
+PG_INLINE void stream_parts(const Worker& worker, const PartsArgs& args, Receive receive) {
+  Channel channel(worker, kOthers * args.chunk);
+  const u32 rounds = Channel::rounds(args.packs, args.chunk);
+  for (;; channel.advance()) {
+    const u32 step = channel.step();
+    if (step < rounds) send_parts(channel, args, Channel::start(step, args.chunk));
+    if (step > 0) receive(channel.received(), Channel::start(step - 1, args.chunk));
+    if (step == rounds) break;
+  }
+}
+
+}  // namespace pgkernel

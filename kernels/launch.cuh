@@ -1,0 +1,212 @@
+// What every launch that involves peers shares: its epoch, agreement, bounded waits and failure.
+//
+// The last block of a grid is the referee: it trades greetings with the peers' referees, while the
+// other blocks, the workers, move data. A launch ends only when all peers have begun it, and so
+// have finished the one before. Hence memory that launch n used may be written in launch n + 2
+// without asking, and in launch n + 1 after the greetings.
+#pragma once
+
+#include "memory.cuh"
+
+#define PG_KERNEL(name, Args)                                                      \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, blocks_per_sm(kRanks)) \
+      name(const __grid_constant__ Args args)
+
+namespace pgkernel {
+
+// Programmatic dependent launch: a kernel may start before the previous one has ended.
+PG_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+PG_INLINE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Barriers do not wait for a thread that has left.
+PG_INLINE void leave() { asm volatile("exit;"); }
+
+PG_INLINE u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+PG_INLINE Control* control(const Team& team, u32 rank) {
+  return reinterpret_cast<Control*>(of_rank(team.workspace, rank));
+}
+
+// Stops this rank's kernels for good, and tells the host why.
+__device__ __noinline__ void report(const Team& team, u32 epoch, Failure failure) {
+  Control* mine = control(team, team.rank);
+  if (atomicExch(&mine->broken, 1) != 0) return;
+#pragma unroll 1
+  for (u32 rank = 0; rank < kRanks; ++rank) {
+    const Greeting& greeting = mine->greetings[epoch % 2][rank];
+    team.status->greetings[rank].signature = load_shared(&greeting.signature);
+    for (int w = 0; w < 2; ++w) {
+      team.status->greetings[rank].summary[w] = load_shared(&greeting.summary[w]);
+    }
+  }
+  team.status->epoch = epoch;
+  team.status->timeout_ns = team.timeout_ns;
+  store_release(&team.status->failure, failure);
+}
+
+// The slow path of a wait that began at `since`, or at this call if that is 0. Returns when the
+// wait began, or 0 if it must end.
+__device__ __noinline__ u64 look_around(const Team& team, u32 epoch, u64 since) {
+  // Reading host memory takes microseconds, so short waits do not.
+  constexpr u64 kShortWaitNs = 1'000'000;
+  // A rank that has left may have done its part. If so, all ranks are inside this launch, and no
+  // wait lasts this long.
+  constexpr u64 kGraceNs = 300'000'000;
+
+  if (load_shared(&control(team, team.rank)->broken)) return 0;
+  const u64 now = now_ns();
+  if (since == 0 || now < since) return now;
+  const u64 waited = now - since;
+  if (waited < kShortWaitNs) return since;
+  Failure failure = kNoFailure;
+  if (load_shared(&team.status->abort)) {
+    failure = kAborted;
+  } else if (waited > kGraceNs && load_shared(&team.status->gone)) {
+    failure = kPeerGone;
+  } else if (waited > team.timeout_ns) {
+    failure = kTimeout;
+  }
+  if (failure == kNoFailure) return since;
+  report(team, epoch, failure);
+  return 0;
+}
+
+// Polls until `done()`. False means that the group is broken.
+template <class Done>
+PG_INLINE bool wait_until(const Team& team, u32 epoch, Done done) {
+  constexpr u32 kPollsPerLook = 512;  // about 0.2 ms
+  u64 since = 0;
+#pragma unroll 1
+  for (u32 polls = 1; !done(); ++polls) {
+    if (polls % kPollsPerLook == 0) [[unlikely]] {
+      since = look_around(team, epoch, since);
+      if (since == 0) return false;
+    }
+  }
+  return true;
+}
+
+PG_INLINE u64 signature(const Team& team, u32 epoch) {
+  return (team.digest & ~kEpochMask) | (epoch & kEpochMask);
+}
+
+PG_INLINE u32 workers() { return gridDim.x - 1; }
+
+// Lane r of the first warp talks to rank r.
+PG_INLINE void referee(const Team& team, const u64* address_at) {
+  constexpr u32 kAll = 0xFFFFFFFF;
+  const u32 lane = threadIdx.x;
+  if (lane >= kWarp) return;
+  Control* mine = control(team, team.rank);
+  const u32 broken = load_private(&mine->broken);
+  u32 epoch_of[kMaxWorkers / kWarp];
+#pragma unroll
+  for (u32 k = 0; k < kMaxWorkers / kWarp; ++k) {
+    epoch_of[k] = load_shared(&mine->epoch_of[k * kWarp + lane]);
+  }
+  const u32 epoch = __shfl_sync(kAll, lane == 0 ? atomicAdd(&mine->epoch, 1) : 0, 0);
+  if (broken) return;
+
+  // A worker that is behind belongs to an earlier launch, still running on another stream.
+  bool overlap = false;
+#pragma unroll
+  for (u32 k = 0; k < kMaxWorkers / kWarp; ++k) overlap |= epoch_of[k] - epoch > 1;
+  if (__any_sync(kAll, overlap)) return report(team, epoch, kOverlap);
+
+  const u64 expected = signature(team, epoch);
+  if (lane < kRanks) {
+    Greeting& greeting = control(team, lane)->greetings[epoch % 2][team.rank];
+    for (int w = 0; w < 2; ++w) store_shared(&greeting.summary[w], team.summary[w]);
+    if (address_at) {
+      store_shared(&greeting.address, address_at[lane]);
+      store_release(&greeting.signature, expected);
+    } else {
+      store_shared(&greeting.signature, expected);
+    }
+  }
+
+  for (u32 idle = workers() + lane; idle < kMaxWorkers; idle += kWarp) {
+    store_private(&mine->epoch_of[idle], epoch + 1);
+  }
+
+  u64 theirs = expected;
+  const bool met = lane >= kRanks || wait_until(team, epoch, [&] {
+                     theirs = load_shared(&mine->greetings[epoch % 2][lane].signature);
+                     return ((theirs ^ expected) & kEpochMask) == 0;
+                   });
+  if (!__all_sync(kAll, met)) return;
+  // Not earlier: the next kernel could take the place that a peer on this GPU needs for this one.
+  allow_next_kernel();
+  if (theirs != expected) report(team, epoch, kMismatch);
+}
+
+class Worker {
+ public:
+  PG_INLINE explicit Worker(const Team& team)
+      : team(team),
+        epoch(load_private(&control(team, team.rank)->epoch_of[blockIdx.x])),
+        broken_(load_private(&control(team, team.rank)->broken)) {}
+
+  const Team& team;
+  const u32 epoch;
+
+  PG_INLINE Range share(u32 count) const { return {0, count, blockIdx.x, workers()}; }
+
+  // Call before the first store to a peer, which may still be in the launch that failed here. It
+  // is not in the constructor so that the input's load can overlap the state's.
+  PG_INLINE void leave_if_broken() const {
+    if (broken_) leave();
+  }
+
+  template <class Done>
+  PG_INLINE bool wait(Done done) const {
+    return wait_until(team, epoch, done);
+  }
+
+  PG_INLINE const Greeting& greeting(u32 rank) const {
+    return control(team, team.rank)->greetings[epoch % 2][rank];
+  }
+
+  // The whole block waits until every rank has begun the same call, or leaves.
+  PG_INLINE void meet() const {
+    const u64 expected = signature(team, epoch);
+    u64 theirs = expected;
+    const bool met = !broken_ && (threadIdx.x >= kRanks || wait([&] {
+                                    theirs = load_acquire(&greeting(threadIdx.x).signature);
+                                    return ((theirs ^ expected) & kEpochMask) == 0;
+                                  }));
+    if (!__syncthreads_and(met && theirs == expected)) leave();
+  }
+
+ private:
+  const u32 broken_;
+};
+
+// Runs `work(worker)` in each worker, and the referee beside them.
+template <class Work>
+PG_INLINE void collective(const Team& team, Work work, const u64* address_at = nullptr) {
+  wait_for_previous_kernel();
+  if (blockIdx.x == workers()) return referee(team, address_at);
+  const Worker worker(team);
+  allow_next_kernel();
+  work(worker);
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    store_private(&control(team, team.rank)->epoch_of[blockIdx.x], worker.epoch + 1);
+  }
+}
+
+}  // namespace pgkernel

@@ -1,0 +1,38 @@
+// All-reduce in one hop: every rank sends everything to every peer, and adds what it gets.
+// A rank sends (ranks - 1) * size bytes.
+#pragma once
+
+#include "lamport.cuh"
+
+namespace pgkernel {
+
+PG_KERNEL(pg_oneshot, ReduceArgs) {
+  collective(args.team, [&](const Worker& worker) {
+    const Team& team = args.team;
+    const Range range = worker.share(args.in.packs);
+    const u32 slots = (args.in.packs + kWarp - 1) / kWarp * kWarp;
+    for_each<kDepth>(
+        range, [&](u32 i) { return load(args.in, i); },
+        [&](u32 i, const Pack& own) {
+          worker.leave_if_broken();
+          const Pack pack = off_sentinel(own);
+#pragma unroll
+          for (u32 turn = 1; turn < kRanks; ++turn) {
+            const u32 peer = (team.rank + turn) % kRanks;
+            char* inbox = of_rank(team.workspace, peer) + lamport_stage(worker);
+            store_shared(inbox_slot(inbox, slots, peer, team.rank, i), pack);
+          }
+        });
+
+    worker.leave_if_broken();
+    char* inbox = of_rank(team.workspace, team.rank) + lamport_stage(worker);
+    Output(args).write<kPartsDepth>(
+        range, [&](u32 i) { return load_parts<load_shared>(load(args.in, i), inbox, slots, i); },
+        [&](u32 i, Parts& parts) {
+          complete_parts(worker, parts, inbox, slots, i);
+          return sum(parts, team.rank, args.average);
+        });
+  });
+}
+
+}  // namespace pgkernel

@@ -1,0 +1,25 @@
+// Reduce-scatter: each rank sends every peer that peer's part, and adds the parts that it gets.
+#pragma once
+
+#include "arithmetic.cuh"
+#include "channel.cuh"
+
+namespace pgkernel {
+
+PG_KERNEL(pg_reduce_scatter, PartsArgs) {
+  collective(args.team, [&](const Worker& worker) {
+    const u32 rank = args.team.rank;
+    const Span& out = args.receive[rank];
+    stream_parts(worker, args, [&](char* received, u32 first) {
+      for_each<kPartsDepth>(
+          {first, min(first + args.chunk, out.packs)},
+          [&](u32 i) {
+            return load_parts<load_passing>(load(args.send[rank], i), received, args.chunk,
+                                            i - first);
+          },
+          [&](u32 i, const Parts& parts) { store(out, i, sum(parts, rank, args.average)); });
+    });
+  });
+}
+
+}  // namespace pgkernel

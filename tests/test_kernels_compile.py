@@ -1,0 +1,96 @@
+"""The kernels compile, and their cache works, without a GPU."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs pgutils[cuda]")
+
+import pgutils
+from pgutils._cuda import compiler
+
+ARCHS = (80, 90, 100)
+SMALL = compiler.Variant(2)
+
+
+def expected_kernels(variant):
+    if variant.dtype is None:
+        return {"exchange", "probe"}
+    if variant.ranks == 1:
+        return {"local"}
+    kernels = {"local", "oneshot", "twoshot", "stream", "pull", "mnnvl"}
+    return kernels if variant.fused else kernels | {"reduce_scatter"}
+
+
+def compile_all(cases):
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        cubins = threads.map(lambda case: compiler.compile_variant(*case), cases)
+        for (variant, _), cubin in zip(cases, cubins, strict=True):
+            kernels = {name.decode() for name in re.findall(rb"\.text\.pg_(\w+)", cubin)}
+            assert kernels == expected_kernels(variant), variant
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_variant_compiles(arch):
+    # The rank count only sets the length of loops, so each variant takes another.
+    counts = (16, 2, 3, 4, 2, 8, 2)
+    cases = [(compiler.variants(ranks)[index], arch) for index, ranks in enumerate(counts)]
+    compile_all([*cases, (compiler.Variant(1, "bfloat16", True), arch)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("ranks", range(1, 17))
+def test_every_variant_compiles_for_every_group_size(ranks, arch):
+    compile_all([(variant, arch) for variant in compiler.variants(ranks)])
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    monkeypatch.setenv("PGUTILS_CACHE_DIR", str(tmp_path / "cache"))
+    seen, original = [], compiler.compile_variant
+
+    def counted(*case):
+        seen.append(case)
+        return original(*case)
+
+    monkeypatch.setattr(compiler, "compile_variant", counted)
+    return seen
+
+
+def test_concurrent_ranks_compile_once(compilations):
+    with ThreadPoolExecutor(4) as threads:
+        cubins = set(threads.map(lambda _: compiler.cubin(SMALL, 90), range(4)))
+    assert len(cubins) == len(compilations) == 1
+
+
+def test_a_damaged_entry_is_compiled_again(compilations):
+    cubin = compiler.cubin(SMALL, 90)
+    path = compiler.cache_path(SMALL, 90)
+    path.write_bytes(path.read_bytes()[:-1])
+    assert compiler.cubin(SMALL, 90) == compiler.cubin(SMALL, 90) == cubin
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written_only_warns(compilations, tmp_path, caplog):
+    (tmp_path / "cache").touch()
+    assert compiler.cubin(SMALL, 90).startswith(b"\x7fELF")
+    assert "PGUTILS_CACHE_DIR" in caplog.text
+
+
+def test_the_key_covers_variant_gpu_and_source(monkeypatch):
+    paths = {
+        compiler.cache_path(variant, arch) for variant in compiler.variants(2) for arch in ARCHS
+    }
+    paths.add(compiler.cache_path(compiler.Variant(3), 90))
+    edited = {**compiler._sources(), "abi.h": b""}
+    monkeypatch.setattr(compiler, "_sources", lambda: edited)
+    paths.add(compiler.cache_path(SMALL, 90))
+    assert len(paths) == 7 * len(ARCHS) + 2
+
+
+def test_a_compiler_error_is_shown():
+    with pytest.raises(pgutils.BackendError, match="int4_t"):
+        compiler.compile_variant(compiler.Variant(2, "int4_t"), 90)
