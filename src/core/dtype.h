@@ -44,6 +44,7 @@ inline constexpr int kAlgorithmCount = std::size(kAlgorithmNames);
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
 constexpr std::size_t itemsize(DType dtype) { return info(dtype).size; }
+constexpr bool is_complex(DType dtype) { return info(dtype).family == Family::Complex; }
 constexpr const char* name(DType dtype) { return info(dtype).name; }
 constexpr const char* name(ReduceOp op) { return kOpNames[static_cast<int>(op)]; }
 constexpr const char* name(Algorithm how) { return kAlgorithmNames[static_cast<int>(how)]; }

@@ -64,6 +64,14 @@ struct View {
     for (int d = 0; d < ndim; ++d) shape[d] = other.shape[d];
   }
 
+  // Becomes another view of the same elements.
+  void alias(const View& other) {
+    shape_like(other);
+    data = other.data;
+    writable = other.writable;
+    for (int d = 0; d < ndim; ++d) strides[d] = other.strides[d];
+  }
+
   View narrow(int dim, std::int64_t start, std::int64_t length) const;
 };
 
@@ -72,6 +80,16 @@ View flat_view(void* data, std::size_t count, DType dtype);
 
 // "float32[8, 4096]".
 std::string describe(const View& view);
+
+// A view's kind, dtype, device type and shape, for a peer. Both return the bytes used. Decoding
+// throws for bytes that encode no shape, and gives a contiguous view with no memory.
+inline constexpr std::size_t kMaxShapeBytes = 8 * (1 + kMaxDims);
+inline std::size_t shape_bytes(const View& view) { return 8 * (1 + view.ndim); }
+std::size_t encode_shape(const View& view, std::byte* to);
+std::size_t decode_shape(const std::byte* from, std::size_t available, View& view);
+
+// Whether the view's size in bytes fits a signed 64-bit number.
+bool addressable(const View& view);
 
 // Copy a host view's elements, in row-major order, to and from flat memory.
 void pack(const View& from, std::byte* to);

@@ -1,0 +1,324 @@
+// A group's life, and its collectives.
+#include "core/group.h"
+
+#include "core/agreement.h"
+#include "core/host_call.h"
+#include "core/rules.h"
+
+namespace pgcore {
+
+namespace {
+
+constexpr std::size_t kMostUnreported = 64;
+
+Topology checked_topology(const GroupOptions& options) {
+  Topology topology(options.rank, options.hosts);
+  if (topology.size > kMaxRanks || topology.widest > kMaxLocalRanks) {
+    fail(ErrorKind::Config, "a group can have ", kMaxRanks, " ranks, and ", kMaxLocalRanks,
+         " on one host: split the job into smaller groups");
+  }
+  if (options.mapping->bytes() < Segment::bytes(topology.local_size(), topology.size)) {
+    fail(ErrorKind::Other, "the shared segment is too small for this group");
+  }
+  return topology;
+}
+
+}  // namespace
+
+// The group's turn, for a scope.
+class Group::Hold {
+ public:
+  Hold(Group& group, Interrupt interrupt) : group_(group), nested_(group.queue_.held_here()) {
+    if (nested_) {
+      if (std::exchange(group.lent_, false)) return;
+      fail(ErrorKind::Other, "this thread is already inside a collective on group \"",
+           group.health_.name(), "\": do not call the group from a signal handler");
+    }
+    bool interrupted = false;
+    group.queue_.acquire([&] {
+      if (interrupted || !interrupt || !(interrupted = interrupt())) return;
+      group.health_.abandon(Error(ErrorKind::Interrupt, ""));
+    });
+    if (interrupted) {
+      group.queue_.release();
+      fail(ErrorKind::Interrupt, "interrupted");
+    }
+  }
+  Hold(const Hold&) = delete;
+  ~Hold() {
+    if (nested_) {
+      group_.lent_ = true;
+    } else {
+      group_.queue_.release();
+    }
+  }
+
+ private:
+  Group& group_;
+  const bool nested_;
+};
+
+Group::Group(GroupOptions options)
+    : topology_(checked_topology(options)),
+      wire_(options.wire),
+      segment_(options.mapping, topology_),
+      crowded_(options.crowded),
+      timeout_(options.timeout),
+      health_(options.name, topology_, segment_, *wire_),
+      team_(segment_, topology_),
+      local_(team_, shared_, options.oneshot_max),
+      hosts_(topology_.host_count() > 1 ? new HostsRoute(segment_, topology_, team_, local_)
+                                        : nullptr),
+      route_(hosts_ ? static_cast<Route&>(*hosts_) : local_),
+      devices_(make_device_routes(*this)),
+      queue_([this](QueuedCall& work) { execute_queued(work); }),
+      mailbox_(segment_, health_),
+      offsets_(topology_.size + 1) {}
+
+Group::~Group() { close("", nullptr); }
+
+void Group::close(const std::string& farewell, Interrupt interrupt) {
+  if (health_.forked() || closing_.exchange(true)) return;
+  // A signal handler may close the group under a call of its own thread.
+  const bool inside_call = queue_.held_here();
+  std::optional<Error> interruption;
+  try {
+    if (farewell.empty() && !inside_call && !health_.broken()) {
+      if (queue_.has_queued_calls()) Hold after_queued_calls(*this, interrupt);
+      await_sends(interrupt);
+    }
+  } catch (const Error& error) {
+    if (error.kind == ErrorKind::Interrupt) interruption = error;
+  }
+  devices_->close();
+  health_.close();
+  mailbox_.stop();
+  if (!inside_call) {
+    {
+      Hold after_running_calls(*this, nullptr);
+    }
+    queue_.stop();
+  }
+  health_.depart(farewell);
+  if (hosts_ && (inside_call || hosts_->exchange_pending())) segment_.mapping().leak();
+  if (!inside_call) segment_.mapping().release();
+  if (interruption) throw *interruption;
+}
+
+void Group::abort(const std::string& reason) {
+  if (health_.forked()) throw health_.failure();
+  const int rank = topology_.rank;
+  health_.fail(Error(ErrorKind::Peer, cat("rank ", rank, " aborted: ", reason), {rank}));
+}
+
+void Group::refuse(Call& call, const std::string& reason) {
+  call.refusal = refusal_text(call.what, reason);
+  call.what = Collective::Refusal;
+  call.root = 0;
+  for (View* view : {&call.in, &call.out}) {
+    view->kind = Kind::Absent;
+    view->device = kHost;
+  }
+}
+
+void Group::run(Call& call) {
+  health_.check();
+  try {
+    if (call.what != Collective::Refusal) check_call(call, topology_);
+  } catch (const Error& rejection) {
+    refuse(call, rejection.what());
+    run(call);
+    throw;
+  }
+  Hold hold(*this, call.interrupt);
+  execute(call);
+}
+
+void Group::submit(QueuedCall& work) {
+  Call& call = work.call;
+  bool queued = false;
+  Finally settle([&] {
+    if (!queued) work.complete();
+  });
+  health_.check();
+  std::optional<Error> rejection;
+  try {
+    if (call.what != Collective::Refusal) check_call(call, topology_);
+  } catch (const Error& error) {
+    rejection = error;
+    refuse(call, error.what());
+  }
+  if (call.on_device()) {
+    // Device work must enter the caller's stream in the caller's order.
+    Hold hold(*this, call.interrupt);
+    return execute(call);
+  }
+  call.timeout = timeout(call);
+  queued = queue_.submit(work);
+  if (!queued) throw health_.failure();
+  if (rejection) throw *rejection;
+}
+
+void Group::execute(Call& call) {
+  health_.check();
+  devices_->check();
+  if (call.on_device() && !learns_shape(call)) return devices_->run(call);
+  if (call.what != Collective::Refusal) return run_on_host(call);
+  // Whatever came of the meeting, this rank's error is the one that it had to begin with.
+  try {
+    run_on_host(call);
+  } catch (const Error& error) {
+    if (error.kind == ErrorKind::Interrupt) throw;
+  }
+}
+
+void Group::execute_queued(QueuedCall& work) {
+  try {
+    execute(work.call);
+  } catch (const std::exception&) {
+    work.error = current_error();
+    std::lock_guard lock(mutex_);
+    if (unreported_.size() < kMostUnreported) unreported_.emplace(work.ticket, *work.error);
+  }
+  work.complete();
+  health_.bells().wake_self();
+}
+
+void Group::wait(QueuedCall& work, double timeout, Interrupt interrupt) {
+  if (!work.done() && health_.forked()) throw health_.failure();
+  // Only a wait with no limit of its own can run the calls itself.
+  while (timeout < 0 && !work.done() && queue_.help(interrupt)) {
+  }
+  const auto done = [&] { return work.done(); };
+  const auto nothing = [] {};
+  const auto no_warning = [] { return std::string(); };
+  // The call needs a core more than this wait does.
+  const Waiter patient{health_, mailbox_, true, timeout < 0 ? kForever : timeout, interrupt};
+  try {
+    if (!done() && !patient.block({done, nothing, no_warning})) {
+      std::vector<int> late;
+      const std::uint64_t number = calls();
+      for (int rank : topology_.local()) {
+        if (health_.call_of(rank) < number) late.push_back(rank);
+      }
+      throw SettledError(
+          Error(ErrorKind::Timeout,
+                cat("the call is not complete after ", timeout, " s", health_.last_calls(),
+                    "\nIt goes on, and can be waited for again."),
+                late));
+    }
+  } catch (const SettledError&) {
+    throw;
+  } catch (const Error& error) {
+    health_.abandon(error);
+    // The call sees the broken group at once; its buffers are in use until then.
+    while (!done()) health_.bells().sleep(Waiter::kTick, false, done);
+    if (error.kind == ErrorKind::Interrupt) throw;
+  }
+  if (!work.error) return;
+  std::lock_guard lock(mutex_);
+  unreported_.erase(work.ticket);
+  throw *work.error;
+}
+
+void Group::synchronize(Interrupt interrupt) {
+  health_.check();
+  {
+    Hold hold(*this, interrupt);
+    health_.check();
+    devices_->synchronize(interrupt);
+  }
+  await_sends(interrupt);
+  health_.check();
+  std::lock_guard lock(mutex_);
+  if (!unreported_.empty()) throw unreported_.extract(unreported_.begin()).mapped();
+}
+
+std::uint64_t Group::take_number(const Call& call, bool kernel) {
+  const std::uint64_t number = calls() + 1;
+  calls_.store(number, std::memory_order_relaxed);
+  health_.enter(number, call, kernel);
+  return number;
+}
+
+Turn Group::start_turn(const Call& call) {
+  const std::uint64_t number = take_number(call, false);
+  return {call, number, mix(digest(call) + history_, number),
+          waiter(timeout(call), call.interrupt)};
+}
+
+// Any error but an agreed one leaves the ranks at different steps, and so breaks the group.
+template <class F>
+void Group::take_steps(Turn& turn, const std::optional<Error>& late_refusal, F steps) {
+  try {
+    try {
+      steps();
+    } catch (const Disagreement&) {
+      const Call& call = turn.call;
+      const std::string refusal =
+          late_refusal ? refusal_text(call.what, late_refusal->what()) : call.refusal;
+      const Error mismatch = explain_disagreement(route_, turn, refusal, history_);
+      throw SettledError(late_refusal.value_or(mismatch));
+    }
+  } catch (const SettledError&) {
+    throw;
+  } catch (const std::exception&) {
+    health_.abandon(current_error());
+    throw;
+  }
+}
+
+void Group::run_on_host(Call& call) {
+  Turn turn = start_turn(call);
+  HostCall host_call(call, turn, route_, topology_, offsets_.data());
+  take_steps(turn, host_call.refusal, [&] { host_call.run(); });
+}
+
+std::uint64_t Group::announce(const Call& call) { return take_number(call, true); }
+
+void Group::agree(const Call& call) {
+  Turn turn = start_turn(call);
+  take_steps(turn, std::nullopt, [&] { route_.meet(turn, 0); });
+}
+
+void Group::agree_locally(const Call& call) {
+  if (!hosts_) return agree(call);
+  Turn turn = start_turn(call);
+  history_ = turn.digest;
+  take_steps(turn, std::nullopt, [&] {
+    if (team_.round(turn, 0)) return;
+    health_.raise(Error(ErrorKind::Mismatch,
+                        cat("ranks disagree on ", turn.describe(), health_.last_calls()),
+                        topology_.local()));
+  });
+}
+
+void Group::lend(FunctionRef<void()> action) {
+  lent_ = true;
+  Finally take_back([&] { lent_ = false; });
+  action();
+}
+
+std::string Group::explain(Call& call) {
+  health_.check();
+  if (call.what == Collective::Barrier || !call.in.on_device() || learns_shape(call)) {
+    std::string text = call.in.on_device() ? "staged through the host, then " : "";
+    text += topology_.size == 1     ? "a local copy"
+            : !hosts_               ? "shared memory"
+            : topology_.widest == 1 ? "the backend"
+                                    : "shared memory within hosts and the backend between them";
+    if (topology_.size > 1 &&
+        (call.what == Collective::AllReduce || call.what == Collective::Reduce)) {
+      text += cat(", ", name(route_.choose(call.in.dtype, call.in.bytes())), " for ",
+                  call.in.bytes(), " bytes");
+    }
+    return text;
+  }
+  return devices_->explain(call);
+}
+
+void Group::add_shared(const std::shared_ptr<Mapping>& mapping) {
+  shared_.add(mapping, topology_.index, topology_.local_size());
+}
+
+}  // namespace pgcore

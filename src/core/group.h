@@ -1,0 +1,130 @@
+// A process group: the one implementation behind Python and C++ callers. No method may be called
+// with the interpreter's lock held, since each can wait for a thread that needs it.
+#pragma once
+
+#include <limits>
+#include <memory>
+
+#include "core/device.h"
+#include "core/queue.h"
+#include "hosts/hosts_route.h"
+#include "messages/mailbox.h"
+
+namespace pgcore {
+
+inline constexpr double kForever = std::numeric_limits<double>::infinity();
+
+struct GroupOptions {
+  std::string name;
+  int rank = 0;
+  std::vector<int>
+      hosts;  // for each rank, a label that the ranks which share `mapping` have in common
+  std::shared_ptr<Mapping> mapping;  // of Segment::bytes() or more, claimed by this rank
+  std::shared_ptr<Wire> wire;
+  double timeout = kForever;
+  bool crowded = false;         // see Waiter
+  std::size_t oneshot_max = 0;  // bytes; the same on all ranks
+};
+
+class Group final : private DeviceHost {
+ public:
+  explicit Group(GroupOptions options);
+  ~Group();
+
+  const Topology& topology() const { return topology_; }
+  Health& health() override { return health_; }
+  DeviceRoutes& devices() { return *devices_; }
+  // The number of the last collective that this rank started.
+  std::uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
+  double timeout() const { return timeout_; }
+  void set_timeout(double seconds) { timeout_ = seconds; }
+
+  // Collectives. A call with bad arguments meets its peers as a refusal, and then throws.
+  void run(Call& call);
+  // Queues a call on host memory, and runs one on device memory. Bad arguments throw at once, and
+  // leave `work` in the queue as their refusal.
+  void submit(QueuedCall& work);
+  // Turns a call that a binding has rejected into its refusal.
+  static void refuse(Call& call, const std::string& reason);
+
+  // Messages. Unless they are `asynchronous`, they are complete on return. One that throws is not
+  // pending.
+  void send(Message& message);
+  void receive(Message& message);
+
+  // Throw the operation's error, or a Timeout error that leaves it pending. With a negative
+  // `timeout` the operation's own deadline applies.
+  void wait(QueuedCall& work, double timeout, Interrupt interrupt);
+  void wait(Message& message, double timeout, Interrupt interrupt);
+
+  // Waits for queued calls, sends and device work, and throws the first error that no wait has.
+  void synchronize(Interrupt interrupt);
+  void abort(const std::string& reason);
+  // Finishes queued calls and sends, and fails the rest. `farewell` is empty, or the error that
+  // this process is exiting on; nothing is finished then.
+  void close(const std::string& farewell, Interrupt interrupt);
+
+  // The route that a call would take.
+  std::string explain(Call& call);
+  // Collective: all local ranks add the same mapping, which has one equal part for each.
+  void add_shared(const std::shared_ptr<Mapping>& mapping);
+  void deliver(int source, const std::byte* record, std::size_t bytes);
+
+ private:
+  class Hold;
+
+  double timeout(const Call& call) const override { return or_default(call.timeout); }
+  std::uint64_t announce(const Call& call) override;
+  void agree(const Call& call) override;
+  void agree_locally(const Call& call) override;
+  void run_on_host(Call& call) override;
+  void lend(FunctionRef<void()> action) override;
+
+  double or_default(double seconds) const { return seconds < 0 ? timeout() : seconds; }
+  Waiter waiter(double timeout, Interrupt interrupt) {
+    return {health_, mailbox_, crowded_, timeout, interrupt};
+  }
+  std::uint64_t take_number(const Call& call, bool kernel);
+  Turn start_turn(const Call& call);
+  template <class F>
+  void take_steps(Turn& turn, const std::optional<Error>& late_refusal, F steps);
+  void execute(Call& call);
+  void execute_queued(QueuedCall& work);
+  bool await(Message& message, double timeout, Interrupt interrupt);
+  void await_blocking(Message& message);
+  void await_sends(Interrupt interrupt);
+
+  const Topology topology_;
+  const std::shared_ptr<Wire> wire_;
+  const Segment segment_;
+  const bool crowded_;
+  std::atomic<double> timeout_;
+  Health health_;
+  Team team_;
+  SharedBuffers shared_;
+  LocalRoute local_;
+  std::unique_ptr<HostsRoute> hosts_;
+  Route& route_;
+  std::unique_ptr<DeviceRoutes> devices_;
+  Queue queue_;
+  Mailbox mailbox_;
+  std::atomic<bool> closing_{false};
+
+  // These belong to whoever holds the queue.
+  std::atomic<std::uint64_t> calls_{0};
+  std::uint64_t history_ = 0;  // a digest of the calls that only this host has checked
+  std::vector<std::size_t> offsets_;
+  bool lent_ = false;
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, Error> unreported_;  // errors of queued calls, by ticket
+};
+
+// A forked child never frees its parent's group: the threads and locks in it are not the child's.
+inline std::shared_ptr<Group> make_group(GroupOptions options) {
+  return {new Group(std::move(options)), [](Group* group) {
+            if (!group->health().forked()) delete group;
+          }};
+}
+
+}  // namespace pgcore

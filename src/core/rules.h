@@ -1,0 +1,74 @@
+// Each collective's rule for its arguments and for the shape of its result.
+#pragma once
+
+#include "core/call.h"
+#include "core/topology.h"
+
+namespace pgcore {
+
+constexpr bool reduces(Collective what) {
+  return what == Collective::AllReduce || what == Collective::Reduce ||
+         what == Collective::ReduceScatter;
+}
+
+// The object collectives and their kin.
+constexpr bool carries_bytes(Collective what) {
+  return what >= Collective::AllGatherObject && what < Collective::Refusal;
+}
+
+// Inputs may differ in length along `dim`.
+constexpr bool is_ragged(Collective what) {
+  return what == Collective::AllGatherV || what == Collective::AllToAllV || carries_bytes(what);
+}
+
+constexpr bool has_root(Collective what) {
+  return what == Collective::Broadcast || what == Collective::Reduce ||
+         what == Collective::Gather || what == Collective::Scatter ||
+         what == Collective::GatherObject || what == Collective::BroadcastObject;
+}
+
+// Whether the result's shape is known only once the ranks have met.
+inline bool learns_shape(const Call& call) {
+  return call.what == Collective::Scatter || call.what == Collective::AllToAllV ||
+         (is_ragged(call.what) && !call.sizes.given);
+}
+
+inline bool has_result(const Call& call, int rank) {
+  switch (call.what) {
+    case Collective::Barrier:
+    case Collective::Refusal:
+      return false;
+    case Collective::Reduce:
+    case Collective::Gather:
+    case Collective::GatherObject:
+      return rank == call.root;
+    default:
+      return true;
+  }
+}
+
+// Throws a Value or Type error for what is wrong with this rank's arguments. Makes `dim`
+// non-negative and a gathered scalar a vector of one, and drops an `out` that gets no result.
+void check_call(Call& call, const Topology& topology);
+
+// For a checked call with a result whose shape is known.
+void result_shape(const Call& call, const Topology& topology, View& shape);
+
+// The length along `dim` of one rank's part, in a collective that joins or splits.
+inline std::int64_t part_length(const Call& call, int rank, int size) {
+  if (!call.sizes.of.empty()) return call.sizes.of[rank];
+  const bool joins = call.what == Collective::AllGather || call.what == Collective::Gather;
+  return joins ? call.in.shape[call.dim] : call.in.shape[call.dim] / size;
+}
+
+// Throws unless `call.out` can take a result of that shape without harm to the input.
+void check_output(const Call& call, const Topology& topology, const View& shape);
+
+// These serve messages too.
+void check_writable(const View& out);
+void check_rank(const char* argument, std::int64_t rank, int size);
+
+// `dim` counted from the front.
+int check_dim(std::int64_t dim, const View& view);
+
+}  // namespace pgcore

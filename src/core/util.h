@@ -1,0 +1,72 @@
+// Small helpers with no better home.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+namespace pgcore {
+
+inline constexpr std::size_t kLine = 64;
+// Processors fetch cache lines in pairs, so words that different ranks write stay this far apart.
+inline constexpr std::size_t kApart = 2 * kLine;
+
+constexpr std::size_t ceil_div(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
+constexpr std::size_t round_up(std::size_t a, std::size_t b) { return ceil_div(a, b) * b; }
+constexpr std::size_t round_down(std::size_t a, std::size_t b) { return a / b * b; }
+
+// How much of `total` lies in the window of `most` that starts at `from`.
+constexpr std::size_t window(std::size_t total, std::size_t from, std::size_t most) {
+  return from < total ? std::min(total - from, most) : 0;
+}
+
+// memcpy for pointers that may be equal, or null when there is nothing to copy.
+inline void copy_bytes(void* to, const void* from, std::size_t bytes) {
+  if (bytes && to != from) std::memcpy(to, from, bytes);
+}
+
+template <class T>
+T load_bytes(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// Seconds on the monotonic clock.
+inline double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// A callable that is borrowed, so that passing it allocates nothing.
+template <class Signature>
+class FunctionRef;
+
+template <class Result, class... Args>
+class FunctionRef<Result(Args...)> {
+ public:
+  template <class F, class = std::enable_if_t<!std::is_same_v<F, FunctionRef>>>
+  FunctionRef(const F& function)
+      : object_(&function), call_([](const void* object, Args... args) -> Result {
+          return (*static_cast<const F*>(object))(std::forward<Args>(args)...);
+        }) {}
+
+  Result operator()(Args... args) const { return call_(object_, std::forward<Args>(args)...); }
+
+ private:
+  const void* object_;
+  Result (*call_)(const void*, Args...);
+};
+
+// Runs a function when the scope ends.
+template <class F>
+struct Finally {
+  explicit Finally(F function) : function(std::move(function)) {}
+  Finally(const Finally&) = delete;
+  ~Finally() { function(); }
+  F function;
+};
+
+}  // namespace pgcore

@@ -1,0 +1,133 @@
+// The collectives of HostsRoute that reduce: within each host in rank order, then the hosts'
+// partial results in order of their lowest rank.
+#include "hosts/hosts_route.h"
+
+namespace pgcore {
+
+namespace {
+
+// Up to this many bytes received, one exchange of everything beats two exchanges of a part.
+constexpr std::size_t kOneShotTraffic = 256 << 10;
+
+std::size_t partial_size(DType dtype) { return itemsize(partial_dtype(dtype)); }
+
+}  // namespace
+
+Algorithm HostsRoute::choose(DType dtype, std::size_t bytes) const {
+  const std::size_t partials = bytes / itemsize(dtype) * partial_size(dtype);
+  const bool same_traffic = hosts_ == 2 && partials == bytes;
+  return same_traffic || partials * hosts_ <= kOneShotTraffic ? Algorithm::OneShot
+                                                              : Algorithm::TwoShot;
+}
+
+void HostsRoute::reduce_partials(Reduction reduction, const std::byte* first, std::size_t stride,
+                                 std::size_t count, std::byte* out) {
+  if (count == 0) return;
+  for (std::size_t host = 0; host < hosts_; ++host) sources_[host] = first + host * stride;
+  reduction.stage = Stage::FromPartial;
+  reduce(reduction, sources_.data(), hosts_, count, out);
+}
+
+void HostsRoute::reduce_inboxes(const Reduction& reduction, std::size_t offset, std::size_t count,
+                                std::byte* out) {
+  if (count == 0) return;
+  const std::size_t stride = count * partial_size(reduction.dtype);
+  const Buffer partials(hosts_ * stride);
+  Reduction first = reduction;
+  first.stage = Stage::ToPartial;
+  for (std::size_t host = 0; host < hosts_; ++host) {
+    const std::vector<int>& ranks = topology_.hosts[host];
+    for (std::size_t i = 0; i < ranks.size(); ++i) sources_[i] = inbox(ranks[i]) + offset;
+    reduce(first, sources_.data(), ranks.size(), count, partials.data() + host * stride);
+  }
+  reduce_partials(reduction, partials.data(), stride, count, out);
+}
+
+void HostsRoute::reduce_locally(Turn& turn, Reduction reduction, const std::byte* in,
+                                std::size_t count) {
+  const std::size_t item = itemsize(reduction.dtype);
+  const std::size_t share = round_up(ceil_div(count, team_.size()), kLine);
+  std::size_t offsets[kMaxLocalRanks + 1];
+  for (int i = 0; i <= team_.size(); ++i) offsets[i] = std::min(count, i * share) * item;
+  reduction.stage = Stage::ToPartial;
+  std::byte* const mine = outbox_ + offsets[team_.index()] / item * partial_size(reduction.dtype);
+  local_.reduce_scatter(turn, reduction, in, mine, {offsets});
+}
+
+void HostsRoute::allreduce(Turn& turn, const Reduction& reduction, const std::byte* in,
+                           std::byte* out, std::size_t bytes) {
+  const std::size_t item = itemsize(reduction.dtype), wide = partial_size(reduction.dtype);
+  const std::size_t total = bytes / item;
+  Algorithm algorithm = turn.call.algorithm;
+  if (algorithm == Algorithm::Auto) algorithm = choose(reduction.dtype, bytes);
+
+  if (algorithm == Algorithm::OneShot && bytes <= capacity()) {
+    copy_bytes(outbox(bytes), in, bytes);
+    meet(turn, bytes);
+    if (out) reduce_inboxes(reduction, 0, total, out);
+    return;
+  }
+  meet_once(turn);
+  const std::size_t most = budget_ / (hosts_ * wide);  // elements from each host in one exchange
+  if (algorithm == Algorithm::OneShot) {
+    for (std::size_t done = 0; done < total; done += most) {
+      const std::size_t count = window(total, done, most);
+      reduce_locally(turn, reduction, in + done * item, count);
+      recv_sizes_.assign(hosts_, count * wide);
+      exchange(turn, Wire::Pattern::AllGather);
+      if (out) reduce_partials(reduction, inbox_, count * wide, count, out + done * item);
+    }
+    return;
+  }
+  for (std::size_t done = 0; done < total; done += most * hosts_) {
+    const std::size_t count = window(total, done, most * hosts_), share = ceil_div(count, hosts_);
+    const auto share_of = [&](std::size_t host) { return window(count, host * share, share); };
+    const std::size_t ours = share_of(topology_.host);
+    reduce_locally(turn, reduction, in + done * item, count);
+    for (std::size_t host = 0; host < hosts_; ++host) send_sizes_[host] = share_of(host) * wide;
+    recv_sizes_.assign(hosts_, ours * wide);
+    exchange(turn, Wire::Pattern::AllToAll);
+
+    const std::size_t each = ceil_div(ours, team_.size()), start = each * team_.index();
+    reduce_partials(reduction, inbox_ + start * wide, ours * wide, window(ours, start, each),
+                    outbox_ + start * item);
+    for (std::size_t host = 0; host < hosts_; ++host) recv_sizes_[host] = share_of(host) * item;
+    exchange(turn, Wire::Pattern::AllGather);
+    if (out) copy_bytes(out + done * item, inbox_, count * item);
+  }
+}
+
+void HostsRoute::reduce_scatter(Turn& turn, const Reduction& reduction, const std::byte* in,
+                                std::byte* out, Parts parts) {
+  const int size = topology_.size, me = topology_.rank;
+  const std::size_t item = itemsize(reduction.dtype), wide = partial_size(reduction.dtype);
+  const std::size_t bytes = parts.start(size);
+  if (bytes <= capacity()) {
+    copy_bytes(outbox(bytes), in, bytes);
+    meet(turn, bytes);
+    return reduce_inboxes(reduction, parts.start(me), parts.bytes(me) / item, out);
+  }
+  const std::size_t piece = budget_ / (hosts_ * topology_.widest * wide) * item;
+  const Buffer by_host(std::min(bytes, piece * size));
+  meet_once(turn);
+  for (std::size_t done = 0, longest = parts.longest(size); done < longest; done += piece) {
+    std::size_t filled = 0, my_offset = 0;
+    for (std::size_t host = 0; host < hosts_; ++host) {
+      send_sizes_[host] = 0;
+      for (int rank : topology_.hosts[host]) {
+        const std::size_t part = window(parts.bytes(rank), done, piece);
+        if (rank == me) my_offset = send_sizes_[host];
+        copy_bytes(by_host.data() + filled, in + parts.start(rank) + done, part);
+        filled += part;
+        send_sizes_[host] += part / item * wide;
+      }
+    }
+    reduce_locally(turn, reduction, by_host.data(), filled / item);
+    recv_sizes_.assign(hosts_, send_sizes_[topology_.host]);
+    exchange(turn, Wire::Pattern::AllToAll);
+    reduce_partials(reduction, inbox_ + my_offset, recv_sizes_[0],
+                    window(parts.bytes(me), done, piece) / item, out + done);
+  }
+}
+
+}  // namespace pgcore

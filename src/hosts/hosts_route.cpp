@@ -1,0 +1,168 @@
+// The exchange itself, and the collectives of HostsRoute that only move data.
+#include "hosts/hosts_route.h"
+
+namespace pgcore {
+
+namespace {
+
+constexpr std::size_t kRecordHead = 2 * sizeof(std::uint64_t);  // the digest, padded for alignment
+
+// A call's first exchange has a fixed size, since ranks that disagree must still meet in it. Up to
+// these bounds its cost is latency, not size.
+constexpr std::size_t kMeetBytesForOneHost = 9 << 10;
+constexpr std::size_t kMeetBytesForAllHosts = 64 << 10;
+
+std::size_t record_bytes(const Topology& topology) {
+  const std::size_t host =
+      std::min(kMeetBytesForOneHost, kMeetBytesForAllHosts / topology.host_count());
+  return std::max(kLeastRecordBytes, round_down(host / topology.widest, kLine));
+}
+
+}  // namespace
+
+HostsRoute::HostsRoute(const Segment& segment, const Topology& topology, Team& team,
+                       LocalRoute& local)
+    : topology_(topology),
+      team_(team),
+      local_(local),
+      outbox_(segment.outbox()),
+      inbox_(segment.inbox()),
+      hosts_(topology.host_count()),
+      record_(record_bytes(topology)),
+      budget_(std::max(kExchangeBytes, std::size_t(topology.size) * topology.widest * kLine)),
+      send_sizes_(hosts_),
+      recv_sizes_(hosts_),
+      sources_(std::max<std::size_t>(hosts_, topology.widest)) {}
+
+std::size_t HostsRoute::capacity() const { return record_ - kRecordHead; }
+
+std::byte* HostsRoute::outbox(std::size_t) {
+  return outbox_ + topology_.index * record_ + kRecordHead;
+}
+
+const std::byte* HostsRoute::record(int rank) const {
+  return inbox_ + (topology_.host_of[rank] * topology_.widest + topology_.index_of[rank]) * record_;
+}
+
+const std::byte* HostsRoute::inbox(int rank) const { return record(rank) + kRecordHead; }
+
+// The first round shows that the outbox is full and the last inbox read; the second, that the new
+// inbox has come. Digests are left to meet(), where all hosts see them.
+void HostsRoute::exchange(Turn& turn, Wire::Pattern pattern) {
+  team_.round(turn, 0);
+  if (topology_.index == 0) {
+    Wire& wire = turn.waiter.health.wire();
+    pending_ = true;
+    const auto ready = [&] { return !pending_; };
+    const auto look = [&] { turn.check_other_hosts(); };
+    const auto words = [&] { return cat("other hosts in ", turn.describe()); };
+    const auto pause = [&](double seconds) { pending_ = !wire.finish(seconds); };
+    try {
+      wire.start(pattern, outbox_, send_sizes_, inbox_, recv_sizes_);
+      if (!turn.waiter.block({ready, look, words}, pause)) turn.time_out({});
+    } catch (const Error& error) {
+      if (error.kind != ErrorKind::Backend || turn.waiter.health.broken()) throw;
+      // A lost connection mostly means a lost rank: find out which.
+      wire.survey(turn.number);
+      turn.check_other_hosts();
+      turn.waiter.health.raise(error);
+    }
+  }
+  team_.round(turn, 0);
+}
+
+void HostsRoute::meet(Turn& turn, std::size_t bytes) {
+  std::memcpy(outbox(bytes) - kRecordHead, &turn.digest, sizeof turn.digest);
+  recv_sizes_.assign(hosts_, topology_.widest * record_);
+  exchange(turn, Wire::Pattern::AllGather);
+  for (int rank = 0; rank < topology_.size; ++rank) {
+    if (load_bytes<std::uint64_t>(record(rank)) != turn.digest) throw Disagreement();
+  }
+  turn.met = true;
+}
+
+void HostsRoute::allgatherv(Turn& turn, const std::byte* in, std::byte* out, Parts parts) {
+  const int size = topology_.size, me = topology_.rank;
+  const std::size_t longest = parts.longest(size);
+  if (longest <= capacity()) {
+    copy_bytes(outbox(parts.bytes(me)), in, parts.bytes(me));
+    meet(turn, parts.bytes(me));
+    for (int rank = 0; out && rank < size; ++rank) {
+      copy_bytes(out + parts.start(rank), inbox(rank), parts.bytes(rank));
+    }
+    return;
+  }
+  meet_once(turn);
+  for (std::size_t done = 0, piece; done < longest; done += piece) {
+    std::size_t senders = 0;
+    for (int rank = 0; rank < size; ++rank) senders += parts.bytes(rank) > done;
+    piece = budget_ / senders;
+    for (std::size_t host = 0; host < hosts_; ++host) {
+      std::size_t& filled = recv_sizes_[host] = 0;
+      for (int rank : topology_.hosts[host]) {
+        const std::size_t bytes = window(parts.bytes(rank), done, piece);
+        if (rank == me) copy_bytes(outbox_ + filled, in + done, bytes);
+        filled += bytes;
+      }
+    }
+    exchange(turn, Wire::Pattern::AllGather);
+    const std::byte* from = inbox_;
+    for (std::size_t host = 0; out && host < hosts_; ++host) {
+      for (int rank : topology_.hosts[host]) {
+        const std::size_t bytes = window(parts.bytes(rank), done, piece);
+        copy_bytes(out + parts.start(rank) + done, rank == me ? in + done : from, bytes);
+        from += bytes;
+      }
+    }
+  }
+}
+
+// What one host sends another is ordered by sender, then by receiver.
+void HostsRoute::alltoallv(Turn& turn, const std::byte* in, std::byte* out, Traffic traffic) {
+  const int size = topology_.size, me = topology_.rank;
+  std::vector<std::size_t> sent(size + 1), received(size + 1);
+  for (int rank = 0; rank < size; ++rank) {
+    sent[rank + 1] = sent[rank] + traffic.bytes(me, rank);
+    received[rank + 1] = received[rank] + traffic.bytes(rank, me);
+  }
+  if (const std::size_t piece = traffic.longest; piece * size <= capacity()) {
+    for (int rank = 0; rank < size; ++rank) {
+      copy_bytes(outbox(piece * size) + rank * piece, in + sent[rank], traffic.bytes(me, rank));
+    }
+    meet(turn, piece * size);
+    for (int rank = 0; rank < size; ++rank) {
+      copy_bytes(out + received[rank], inbox(rank) + me * piece, traffic.bytes(rank, me));
+    }
+    return;
+  }
+  meet_once(turn);
+  const std::size_t piece = budget_ / (std::size_t(size) * topology_.widest);
+  for (std::size_t done = 0; done < traffic.longest; done += piece) {
+    std::byte* to = outbox_;
+    for (std::size_t host = 0; host < hosts_; ++host) {
+      send_sizes_[host] = recv_sizes_[host] = 0;
+      for (int here : topology_.local()) {
+        for (int there : topology_.hosts[host]) {
+          const std::size_t bytes = window(traffic.bytes(here, there), done, piece);
+          if (here == me) copy_bytes(to, in + sent[there] + done, bytes);
+          to += bytes;
+          send_sizes_[host] += bytes;
+          recv_sizes_[host] += window(traffic.bytes(there, here), done, piece);
+        }
+      }
+    }
+    exchange(turn, Wire::Pattern::AllToAll);
+    const std::byte* from = inbox_;
+    for (const std::vector<int>& host : topology_.hosts) {
+      for (int there : host) {
+        for (int here : topology_.local()) {
+          const std::size_t bytes = window(traffic.bytes(there, here), done, piece);
+          if (here == me) copy_bytes(out + received[there] + done, from, bytes);
+          from += bytes;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace pgcore

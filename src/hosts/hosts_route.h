@@ -1,0 +1,62 @@
+// Collectives across hosts. In each step the ranks of a host fill its outbox, the first of them
+// exchanges it with the other hosts, and all read the inbox. A rank without shared memory is a host
+// of its own.
+#pragma once
+
+#include "core/buffer.h"
+#include "shm/local_route.h"
+
+namespace pgcore {
+
+class HostsRoute final : public Route {
+ public:
+  HostsRoute(const Segment& segment, const Topology& topology, Team& team, LocalRoute& local);
+
+  std::size_t capacity() const override;
+  std::byte* outbox(std::size_t bytes) override;
+  void meet(Turn& turn, std::size_t bytes) override;
+  const std::byte* inbox(int rank) const override;
+
+  void allgatherv(Turn& turn, const std::byte* in, std::byte* out, Parts parts) override;
+  void alltoallv(Turn& turn, const std::byte* in, std::byte* out, Traffic traffic) override;
+  void allreduce(Turn& turn, const Reduction& reduction, const std::byte* in, std::byte* out,
+                 std::size_t bytes) override;
+  void reduce_scatter(Turn& turn, const Reduction& reduction, const std::byte* in, std::byte* out,
+                      Parts parts) override;
+
+  Algorithm choose(DType dtype, std::size_t bytes) const override;
+
+  // Whether the backend may still write to the inbox.
+  bool exchange_pending() const { return pending_; }
+
+ private:
+  const std::byte* record(int rank) const;
+  void meet_once(Turn& turn) {
+    if (!turn.met) meet(turn, 0);
+  }
+  // Sends the outbox as send_sizes_ says, and fills the inbox as recv_sizes_ says.
+  void exchange(Turn& turn, Wire::Pattern pattern);
+
+  // Reduces `count` elements at `offset` of every rank's inbox, host by host.
+  void reduce_inboxes(const Reduction& reduction, std::size_t offset, std::size_t count,
+                      std::byte* out);
+  // Leaves this host's partial result in the outbox, complete by the next exchange.
+  void reduce_locally(Turn& turn, Reduction reduction, const std::byte* in, std::size_t count);
+  // Finishes a reduction from one partial result for each host, `stride` bytes apart.
+  void reduce_partials(Reduction reduction, const std::byte* first, std::size_t stride,
+                       std::size_t count, std::byte* out);
+
+  const Topology& topology_;
+  Team& team_;
+  LocalRoute& local_;
+  std::byte* const outbox_;
+  std::byte* const inbox_;
+  const std::size_t hosts_;
+  const std::size_t record_;  // one rank's bytes in meet()
+  const std::size_t budget_;  // the most that one exchange puts in the outbox or the inbox
+  std::vector<std::size_t> send_sizes_, recv_sizes_;
+  std::vector<const std::byte*> sources_;
+  bool pending_ = false;
+};
+
+}  // namespace pgcore

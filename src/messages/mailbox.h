@@ -1,0 +1,88 @@
+// Point-to-point messages: through a ring on this host, over the wire to other hosts. A message is
+// a run of records, the first of which starts with its tag and shape. Any thread may call any
+// method, but never with the interpreter's lock held, since the wire takes it under ours.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "core/operation.h"
+#include "messages/ring.h"
+#include "shm/waiter.h"
+
+namespace pgcore {
+
+class Mailbox final : public Errands {
+ public:
+  Mailbox(const Segment& segment, Health& health);
+
+  // Both start a checked message, and may complete it.
+  void send(Message& message);
+  void receive(Message& message);
+  // Withdraws a receive, unless it has matched.
+  bool cancel(Message& message);
+  bool unmatched(const Message& message);
+  // These read a pending message safely.
+  int peer(const Message& message);
+  std::string describe(const Message& message);
+
+  // A record from another host.
+  void deliver(int source, const std::byte* record, std::size_t bytes);
+
+  bool advance(bool everywhere) override;
+  // Breaks the group and throws if a pending message needs a rank that is gone, or has stalled.
+  void inspect();
+  bool sending() const { return sending_ != 0; }
+
+  // Once the group is broken or closed: fails all that is pending, and touches no buffer
+  // afterwards.
+  void fail_pending();
+  void stop();
+
+ private:
+  static constexpr std::size_t kMaxHead = sizeof(std::int64_t) + kMaxShapeBytes;
+
+  bool has_mail() const;
+  bool advance_here(bool sends_too);
+  template <class F>
+  void guarded(F action);
+
+  // These need the lock.
+  bool push(Message& message);
+  bool push_all();
+  bool drain(int index);
+  bool consume(int source, const std::byte* record, std::size_t bytes);
+  Message& match(int source, std::int64_t tag, const View& shape);
+  bool refuse(Message& receiver, int source, std::int64_t tag, const View& shape);
+  void hand_over(Message& receiver);
+  void complete(Message& message);
+  void keep_going(Message& message);
+  void fail_all();
+  template <class F>
+  void for_each_pending(F visit);
+  std::vector<int> needed(const std::vector<int>& gone);
+  std::string words(const Message& message) const;
+
+  void serve();
+
+  Health& health_;
+  const Topology& topology_;
+  std::vector<RingWriter> writers_;  // by index on this host
+  std::vector<RingReader> readers_;
+
+  std::mutex mutex_;
+  std::map<int, std::deque<Message*>> sends_;   // by receiver; only the first is under way
+  std::vector<Message*> receives_;              // unmatched, in the order posted
+  std::deque<std::unique_ptr<Message>> early_;  // arrivals that no receive has matched
+  std::vector<Message*> inflow_;                // by sender: where its next record goes
+  std::atomic<int> sending_{0}, asynchronous_{0};
+  double next_probe_ = 0;
+
+  std::condition_variable work_;
+  std::thread thread_;
+};
+
+}  // namespace pgcore

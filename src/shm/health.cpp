@@ -1,0 +1,183 @@
+#include "shm/health.h"
+
+#include <thread>
+
+namespace pgcore {
+
+namespace {
+
+template <std::size_t kSize>
+void store_text(char (&to)[kSize], const std::string& text) {
+  const std::size_t length = std::min(text.size(), kSize - 1);
+  std::memcpy(to, text.data(), length);
+  to[length] = 0;
+}
+
+template <std::size_t kSize>
+std::string load_text(const char (&from)[kSize]) {
+  return std::string(from, strnlen(from, kSize));
+}
+
+}  // namespace
+
+Health::Health(std::string name, const Topology& topology, const Segment& segment, Wire& wire)
+    : name_(std::move(name)),
+      topology_(topology),
+      segment_(segment),
+      wire_(wire),
+      state_(segment.group()),
+      self_(segment.rank(topology.index)),
+      bells_(segment, topology) {
+  self_.process = process_;
+}
+
+Error Health::failure() const {
+  if (forked()) {
+    return Error(ErrorKind::Other, cat("group \"", name_, "\" belongs to the parent of this ",
+                                       "forked process: call pgutils from the parent only"));
+  }
+  const Error closed_error(ErrorKind::Other, cat("group \"", name_, "\" is closed"));
+  // The rank that writes the cause may be killed halfway.
+  for (const double end = now() + 1; state_.phase.load() != GroupState::kBroken;) {
+    if (closed()) return closed_error;
+    if (now() > end) return Error(ErrorKind::Peer, cat("a peer broke group \"", name_, "\""));
+    std::this_thread::yield();
+  }
+  const std::size_t count = std::min<std::size_t>(state_.rank_count, std::size(state_.ranks));
+  Error error(ErrorKind(std::min(state_.kind, std::uint32_t(ErrorKind::Backend))),
+              load_text(state_.text), {state_.ranks, state_.ranks + count});
+  return closed() ? closed_error : error;
+}
+
+void Health::fail(const Error& cause, bool tell_other_hosts) {
+  std::uint32_t sound = GroupState::kSound;
+  if (forked() || closed()) return;
+  const std::string text = !tell_other_hosts
+                               ? cause.what()
+                               : cat(cause.what(), "\nGroup \"", name_,
+                                     "\" is broken, and raises this error from now on.");
+  if (!state_.phase.compare_exchange_strong(sound, GroupState::kBreaking)) return;
+  state_.kind = std::uint32_t(cause.kind);
+  state_.rank_count = std::min(cause.ranks.size(), std::size(state_.ranks));
+  std::copy_n(cause.ranks.begin(), state_.rank_count, state_.ranks);
+  store_text(state_.text, text);
+  state_.phase = GroupState::kBroken;
+  bells_.wake_all();
+  if (tell_other_hosts && topology_.host_count() > 1) {
+    wire_.report(Error(cause.kind, text, cause.ranks));
+  }
+}
+
+void Health::raise(const Error& cause) {
+  fail(cause);
+  throw failure();
+}
+
+void Health::abandon(const Error& cause) {
+  switch (cause.kind) {
+    case ErrorKind::Mismatch:
+    case ErrorKind::Peer:
+    case ErrorKind::Timeout:
+    case ErrorKind::Backend:
+      return fail(cause);
+    default:
+      const int rank = topology_.rank;
+      const std::string what = cause.kind == ErrorKind::Interrupt
+                                   ? "was interrupted in a call"
+                                   : cat("failed in a call: ", cause.what());
+      fail(Error(ErrorKind::Peer, cat("rank ", rank, " ", what, last_calls()), {rank}));
+  }
+}
+
+Fate Health::declared_fate(int rank) const {
+  if (topology_.is_local(rank)) return Fate(state(rank).fate.load(std::memory_order_acquire));
+  std::lock_guard lock(mutex_);
+  const auto entry = departures_.find(rank);
+  return entry == departures_.end() ? Fate::Here : entry->second.fate;
+}
+
+Fate Health::fate(int rank) const {
+  // The lock is read first: a rank that leaves in good order declares so before it lets go.
+  const bool unlocked = topology_.is_local(rank) && state(rank).process != process_ &&
+                        !segment_.mapping().claimed_elsewhere(rank);
+  const Fate declared = declared_fate(rank);
+  return declared == Fate::Here && unlocked && !closed() ? Fate::Died : declared;
+}
+
+std::vector<int> Health::left_before(std::uint64_t number) const {
+  std::vector<int> ranks;
+  std::lock_guard lock(mutex_);
+  for (const auto& [rank, departure] : departures_) {
+    if (departure.calls < number) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Health::note_departure(int remote_rank, Fate fate, std::uint64_t calls,
+                            const std::string& farewell) {
+  {
+    std::lock_guard lock(mutex_);
+    departures_.emplace(remote_rank, Departure{fate, calls, farewell});
+  }
+  bells_.wake_self();
+}
+
+void Health::close() {
+  closed_ = true;
+  bells_.wake_self();
+}
+
+void Health::depart(const std::string& farewell) {
+  store_text(self_.farewell, farewell);
+  self_.fate = std::uint32_t(farewell.empty() ? Fate::Closed : Fate::Crashed);
+  bells_.wake_all();
+}
+
+std::string Health::farewell(int rank) const {
+  if (topology_.is_local(rank)) return load_text(state(rank).farewell);
+  std::lock_guard lock(mutex_);
+  return departures_.at(rank).farewell;
+}
+
+Error Health::peer_error(const std::vector<int>& ranks, const std::string& during) const {
+  std::map<std::string, std::vector<int>> by_cause;
+  for (int rank : ranks) {
+    const Fate end = fate(rank);
+    by_cause[end == Fate::Closed    ? "closed the group or exited"
+             : end == Fate::Crashed ? cat("exited on ", farewell(rank))
+                                    : "died (killed, crashed or cut off)"]
+        .push_back(rank);
+  }
+  std::string text;
+  for (const auto& [cause, those] : by_cause) {
+    text += cat(text.empty() ? "" : "; ", name_ranks(those), " ", cause);
+  }
+  return Error(ErrorKind::Peer,
+               cat(text, ", while rank ", topology_.rank, " waited in ", during, last_calls()),
+               ranks);
+}
+
+Error Health::timeout_error(const std::vector<int>& ranks, const std::string& during,
+                            double seconds) const {
+  return Error(ErrorKind::Timeout,
+               cat("rank ", topology_.rank, " waited ", seconds, " s for ",
+                   ranks.empty() ? "the backend" : name_ranks(ranks), " in ", during, last_calls(),
+                   "\nIf the wait is expected, raise the group's timeout or PGUTILS_TIMEOUT."),
+               ranks);
+}
+
+std::string Health::last_calls() const {
+  std::map<std::string, std::vector<int>> by_call;
+  for (int rank : topology_.local()) {
+    const std::uint64_t number = call_of(rank);
+    const Summary summary{state(rank).what.load(), state(rank).count.load()};
+    by_call[number ? cat("call ", number, ", ", describe(summary)) : "no call yet"].push_back(rank);
+  }
+  std::map<std::vector<int>, std::string> by_ranks;
+  for (const auto& [call, ranks] : by_call) by_ranks[ranks] = call;
+  std::string text = cat("\nLast calls on group \"", name_, "\" on this host:");
+  for (const auto& [ranks, call] : by_ranks) text += cat("\n  ", name_ranks(ranks), ": ", call);
+  return text;
+}
+
+}  // namespace pgcore

@@ -1,0 +1,110 @@
+// Whether a group still works, where each rank is, and the words for when it does not.
+// Any thread may call any method.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "core/error.h"
+#include "core/process.h"
+#include "core/signature.h"
+#include "core/wire.h"
+#include "shm/bells.h"
+
+namespace pgcore {
+
+enum class Fate : std::uint32_t {
+  Here,
+  Closed,   // closed the group, or exited in good order
+  Crashed,  // exited on an error
+  Died,     // ended with no word
+};
+
+class Health {
+ public:
+  Health(std::string name, const Topology& topology, const Segment& segment, Wire& wire);
+
+  const std::string& name() const { return name_; }
+  const Topology& topology() const { return topology_; }
+  const Bells& bells() const { return bells_; }
+  Wire& wire() const { return wire_; }
+
+  bool forked() const { return process_ != this_process(); }
+  bool closed() const { return closed_.load(std::memory_order_acquire); }
+  bool broken() const { return closed() || state_.phase.load(std::memory_order_acquire); }
+
+  // Throws if the group is broken or closed, or belongs to the parent of this process.
+  void check() const {
+    if (forked() || broken()) throw failure();
+  }
+  Error failure() const;
+
+  // Breaks the group on all ranks. The first cause stands.
+  void fail(const Error& cause, bool tell_other_hosts = true);
+  // Breaks the group, and throws what broke it.
+  [[noreturn]] void raise(const Error& cause);
+  // Breaks the group because this rank left a call halfway, with that error.
+  void abandon(const Error& cause);
+
+  // Publishes the call that this rank starts.
+  void enter(std::uint64_t number, const Call& call, bool kernel) {
+    const Summary summary = summarize(call);
+    self_.what.store(summary.what, std::memory_order_relaxed);
+    self_.count.store(summary.count, std::memory_order_relaxed);
+    self_.call.store(number * 2 + kernel, std::memory_order_release);
+  }
+  // The number of the last call that a rank on this host started.
+  std::uint64_t call_of(int rank) const {
+    return state(rank).call.load(std::memory_order_acquire) / 2;
+  }
+  // Whether a rank on this host has left that call behind, or given it to a kernel.
+  bool passed(int rank, std::uint64_t number) const {
+    return state(rank).call.load(std::memory_order_acquire) > number * 2;
+  }
+
+  // What a rank has said of itself: one load, and never Fate::Died on this host.
+  Fate declared_fate(int rank) const;
+  Fate fate(int rank) const;
+  bool gone(int rank) const { return fate(rank) != Fate::Here; }
+  // The ranks on other hosts that left before they had made that call.
+  std::vector<int> left_before(std::uint64_t number) const;
+  void note_departure(int remote_rank, Fate fate, std::uint64_t calls, const std::string& farewell);
+
+  // Fails this rank's calls from now on.
+  void close();
+  // Tells this host that this rank has left. `farewell` is empty, or the error that it exits on.
+  void depart(const std::string& farewell);
+
+  // `during` names the wait, as in "call 7, barrier()".
+  Error peer_error(const std::vector<int>& ranks, const std::string& during) const;
+  Error timeout_error(const std::vector<int>& ranks, const std::string& during,
+                      double seconds) const;
+  // Each local rank's last call, one line for each distinct one.
+  std::string last_calls() const;
+
+ private:
+  struct Departure {
+    Fate fate;
+    std::uint64_t calls;
+    std::string farewell;
+  };
+
+  RankState& state(int rank) const { return segment_.rank(topology_.index_of[rank]); }
+  std::string farewell(int rank) const;
+
+  const std::string name_;
+  const Topology& topology_;
+  const Segment& segment_;
+  Wire& wire_;
+  GroupState& state_;
+  RankState& self_;
+  const Bells bells_;
+  const std::uint64_t process_ = this_process();
+  std::atomic<bool> closed_{false};
+
+  mutable std::mutex mutex_;
+  std::map<int, Departure> departures_;  // of ranks on other hosts
+};
+
+}  // namespace pgcore

@@ -1,0 +1,153 @@
+// The collectives of LocalRoute that reduce. A rank only ever writes its own memory, so one that is
+// stopped and resumes after its peers gave up cannot touch their buffers.
+#include "shm/local_route.h"
+
+namespace pgcore {
+
+namespace {
+
+// What a rank posts in place of data when its buffers are shared. Staged rounds are longer.
+struct Offer {
+  SharedBuffers::Place in, out;
+};
+static_assert(sizeof(Offer) < kLine);
+
+// Below this, the extra round that shared buffers need costs more than the staging that they save.
+constexpr std::size_t kSharedFrom = 8 << 10;
+
+}  // namespace
+
+void LocalRoute::allreduce(Turn& turn, const Reduction& reduction, const std::byte* in,
+                           std::byte* out, std::size_t bytes) {
+  Algorithm algorithm = turn.call.algorithm;
+  if (algorithm == Algorithm::Auto) algorithm = choose(reduction.dtype, bytes);
+  if (algorithm == Algorithm::OneShot || bytes == 0)
+    return oneshot(turn, reduction, in, out, bytes);
+  if (bytes >= kSharedFrom && size_ > 1) {
+    const SharedBuffers::Found source = shared_.find(in, bytes);
+    if (source.place.id && twoshot_shared(turn, reduction, in, out, bytes, source)) return;
+  }
+  // If only some ranks offered shared buffers, all start again and stage.
+  if (!twoshot(turn, reduction, in, out, bytes)) twoshot(turn, reduction, in, out, bytes);
+}
+
+// Each rank posts all its data, and reduces everyone's.
+void LocalRoute::oneshot(Turn& turn, const Reduction& reduction, const std::byte* in,
+                         std::byte* out, std::size_t bytes) {
+  const std::byte* sources[kMaxLocalRanks];
+  const int shift = __builtin_ctz(itemsize(reduction.dtype));
+  std::size_t done = 0;
+  do {
+    const std::size_t chunk = std::min(bytes - done, kSlotBytes);
+    copy_bytes(outbox(chunk), in + done, chunk);
+    meet(turn, chunk);
+    if (out && chunk) {
+      for (int rank = 0; rank < size_; ++rank) sources[rank] = inbox(rank);
+      sources[me_] = in + done;
+      reduce(reduction, sources, size_, chunk >> shift, out + done);
+    }
+    done += chunk;
+  } while (done < bytes);
+}
+
+// Each rank reduces one piece of a chunk. A slot carries the peers' pieces of this chunk and, in
+// the place of the rank's own piece, its result for the chunk before. So a chunk costs one round.
+bool LocalRoute::twoshot(Turn& turn, const Reduction& reduction, const std::byte* in,
+                         std::byte* out, std::size_t bytes) {
+  const std::byte* sources[kMaxLocalRanks];
+  const std::size_t chunks = ceil_div(bytes, piece_ * size_);
+  const std::size_t piece = round_up(ceil_div(bytes, chunks * size_), kLine);
+  const std::size_t chunk = piece * size_;
+  for (std::size_t at = 0;; at += chunk) {
+    std::byte* const slot = outbox(chunk);
+    for (int rank = 0; rank < size_; ++rank) {
+      const std::size_t start = at + rank * piece;
+      if (rank != me_) copy_bytes(slot + rank * piece, in + start, window(bytes, start, piece));
+    }
+    meet(turn, chunk);
+    for (int rank = 0; at == 0 && rank < size_; ++rank) {
+      if (team_.inbox_bytes(rank) != chunk) return false;
+    }
+    if (const std::size_t start = at + me_ * piece; start < bytes) {
+      for (int rank = 0; rank < size_; ++rank) sources[rank] = inbox(rank) + me_ * piece;
+      sources[me_] = in + start;
+      std::byte* const posted = size_ > 1 ? outbox(chunk) + me_ * piece : nullptr;
+      reduce(reduction, sources, size_, window(bytes, start, piece) / itemsize(reduction.dtype),
+             out ? out + start : posted, out ? posted : nullptr);
+    }
+    for (int step = 1; out && at > 0 && step < size_; ++step) {
+      const int rank = (me_ + step) % size_;
+      const std::size_t start = at - chunk + rank * piece;
+      copy_bytes(out + start, inbox(rank) + rank * piece, window(bytes, start, piece));
+    }
+    if (at >= bytes) return true;
+  }
+}
+
+// The same, reading the peers' inputs where they lie, and their outputs too if those are shared.
+bool LocalRoute::twoshot_shared(Turn& turn, const Reduction& reduction, const std::byte* in,
+                                std::byte* out, std::size_t bytes,
+                                const SharedBuffers::Found& source) {
+  const SharedBuffers::Found target = out == in ? source : shared_.find(out, bytes);
+  const Offer offer{source.place, target.place};
+  std::memcpy(outbox(sizeof offer), &offer, sizeof offer);
+  meet(turn, sizeof offer);
+  for (int rank = 0; rank < size_; ++rank) {
+    if (team_.inbox_bytes(rank) != sizeof offer || std::memcmp(inbox(rank), &offer, sizeof offer)) {
+      return false;
+    }
+  }
+
+  const std::byte* sources[kMaxLocalRanks];
+  const bool direct = target.place.id != 0;
+  const std::size_t chunks = ceil_div(bytes, kSlotBytes * size_);
+  const std::size_t piece = round_up(ceil_div(bytes, chunks * size_), kLine);
+  for (std::size_t at = 0; at < bytes; at += piece * size_) {
+    if (const std::size_t start = at + me_ * piece; start < bytes) {
+      for (int rank = 0; rank < size_; ++rank) {
+        sources[rank] = in + start + (rank - me_) * source.stride;
+      }
+      std::byte* const posted = direct ? nullptr : outbox(piece);
+      reduce(reduction, sources, size_, window(bytes, start, piece) / itemsize(reduction.dtype),
+             out ? out + start : posted, out ? posted : nullptr);
+    }
+    meet(turn, direct ? 0 : piece);
+    for (int step = 1; out && step < size_; ++step) {
+      const int rank = (me_ + step) % size_;
+      const std::size_t start = at + rank * piece;
+      copy_bytes(out + start, direct ? out + start + (rank - me_) * target.stride : inbox(rank),
+                 window(bytes, start, piece));
+    }
+  }
+  if (direct) meet(turn, 0);  // the peers have finished reading `out`
+  // A peer that gave up has its buffer back, and may have changed it under this rank.
+  turn.waiter.health.check();
+  return true;
+}
+
+void LocalRoute::reduce_scatter(Turn& turn, const Reduction& reduction, const std::byte* in,
+                                std::byte* out, Parts parts) {
+  const std::byte* sources[kMaxLocalRanks];
+  const std::size_t item = itemsize(reduction.dtype);
+  const std::size_t out_item =
+      reduction.stage == Stage::ToPartial ? itemsize(partial_dtype(reduction.dtype)) : item;
+  const std::size_t longest = parts.longest(size_), piece = std::min(longest, piece_);
+  std::size_t done = 0;
+  do {
+    std::byte* const slot = outbox(piece * size_);
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank == me_) continue;
+      copy_bytes(slot + rank * piece, in + parts.start(rank) + done,
+                 window(parts.bytes(rank), done, piece));
+    }
+    meet(turn, piece * size_);
+    if (const std::size_t mine = window(parts.bytes(me_), done, piece)) {
+      for (int rank = 0; rank < size_; ++rank) sources[rank] = inbox(rank) + me_ * piece;
+      sources[me_] = in + parts.start(me_) + done;
+      reduce(reduction, sources, size_, mine / item, out + done / item * out_item);
+    }
+    done += piece;
+  } while (done < longest);
+}
+
+}  // namespace pgcore

@@ -1,0 +1,92 @@
+// Rounds among the ranks of one host: each writes its slot, and waits until all have.
+//
+// Slots alternate. A rank can start round n + 2, and so overwrite its slot of round n, only after
+// every peer has started round n + 1, and so has finished reading round n.
+#pragma once
+
+#include "shm/waiter.h"
+
+namespace pgcore {
+
+// The collective that is running.
+struct Turn {
+  const Call& call;
+  std::uint64_t number;
+  std::uint64_t digest;
+  Waiter waiter;
+  bool met = false;  // whether all ranks are known to make this same call
+
+  std::string describe() const;
+  // Breaks the group at the deadline. `waited_for` is blamed if every rank has come.
+  [[noreturn]] void time_out(const std::vector<int>& waited_for) const;
+  // Throws if a rank on another host has left without making this call.
+  void check_other_hosts() const;
+};
+
+class Team {
+ public:
+  Team(const Segment& segment, const Topology& topology)
+      : slots_{segment.slots(0), segment.slots(1)},
+        topology_(topology),
+        size_(topology.local_size()),
+        index_(topology.index) {}
+
+  int size() const { return size_; }
+  int index() const { return index_; }
+
+  // Where to write that many bytes for the next round.
+  std::byte* outbox(std::size_t bytes) const { return payload(slots_[~round_ & 1][index_], bytes); }
+
+  // True if all ranks came with the same digest.
+  bool round(const Turn& turn, std::size_t bytes) {
+    Slot* const slots = slots_[++round_ & 1];
+    Slot& mine = slots[index_];
+    mine.bytes = bytes;
+    mine.digest = turn.digest;
+    mine.round.store(round_, std::memory_order_release);
+    if (!turn.waiter.spin([&] { return complete(); })) wait(turn);
+    turn.waiter.health.bells().wake_round();
+    std::uint64_t difference = 0;
+    for (int i = 0; i < size_; ++i) difference |= slots[i].digest ^ turn.digest;
+    return difference == 0;
+  }
+
+  // What a rank wrote for the last round. It stays until this rank's next round.
+  std::size_t inbox_bytes(int index) const {
+    return std::min<std::size_t>(slots_[round_ & 1][index].bytes, kSlotBytes);
+  }
+  const std::byte* inbox(int index) const {
+    return payload(slots_[round_ & 1][index], inbox_bytes(index));
+  }
+
+ private:
+  static std::byte* payload(Slot& slot, std::size_t bytes) {
+    return bytes <= Slot::kInline ? slot.small : slot.bulk;
+  }
+
+  bool arrived(int index) const {
+    return slots_[round_ & 1][index].round.load(std::memory_order_acquire) == round_;
+  }
+
+  // Reads every flag, with no early exit, so that the cache misses overlap.
+  bool complete() const {
+    const Slot* const slots = slots_[round_ & 1];
+    const std::uint32_t round = round_;
+    std::uint32_t difference = 0;
+    for (int i = 0, n = size_; i < n; ++i) {
+      difference |= slots[i].round.load(std::memory_order_acquire) ^ round;
+    }
+    return difference == 0;
+  }
+
+  void wait(const Turn& turn) const;
+  void inspect(const Turn& turn) const;
+  std::vector<int> missing() const;
+
+  Slot* const slots_[2];
+  const Topology& topology_;
+  const int size_, index_;
+  std::uint32_t round_ = 0;  // compared only for equality, so it may wrap
+};
+
+}  // namespace pgcore

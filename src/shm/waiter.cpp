@@ -1,0 +1,95 @@
+#include "shm/waiter.h"
+
+#include <sched.h>
+
+namespace pgcore {
+
+namespace {
+
+// Waking from a futex takes some 50 us, so a wait stays awake until that is a small part of it.
+constexpr double kAwake = 1e-3;
+constexpr double kAwakeWhenCrowded = 2e-4;
+
+// The checks that a long wait makes at each tick.
+class Watch {
+ public:
+  Watch(const Waiter& waiter, const Awaited& awaited) : waiter_(waiter), awaited_(awaited) {}
+
+  double seconds_left() const {
+    return std::clamp(start_ + waiter_.timeout - now(), 0.0, Waiter::kTick);
+  }
+
+  // False at the deadline.
+  bool look() {
+    if (waiter_.interrupt && waiter_.interrupt()) fail(ErrorKind::Interrupt, "interrupted");
+    awaited_.inspect();
+    const double waited = now() - start_;
+    if (waited >= waiter_.timeout) return false;
+    if (waited >= Waiter::kWarnAfter && !std::exchange(warned_, true)) warn();
+    return true;
+  }
+
+ private:
+  void warn() const {
+    const Health& health = waiter_.health;
+    const std::string what = awaited_.describe();
+    if (what.empty()) return;
+    health.wire().warn(cat("rank ", health.topology().rank, " has waited ", Waiter::kWarnAfter,
+                           " s for ", what, health.last_calls()),
+                       waiter_.interrupt != nullptr);
+  }
+
+  const Waiter& waiter_;
+  const Awaited& awaited_;
+  const double start_ = now();
+  bool warned_ = false;
+};
+
+}  // namespace
+
+bool Waiter::block(const Awaited& awaited) const {
+  Watch watch(*this, awaited);
+  const double awake = std::min(crowded ? kAwakeWhenCrowded : kAwake, timeout);
+  double awake_until = now() + awake, next_look = awake_until;
+  bool everywhere = false;  // from the first tick on
+  for (;;) {
+    bool moved = errands.advance(everywhere);
+    if (awaited.ready()) return true;
+    if (health.broken()) {
+      if (awaited.ready()) return true;
+      throw health.failure();
+    }
+    const double time = now();
+    if (time >= std::min(awake_until, next_look)) {
+      if (!watch.look()) return awaited.ready();
+      next_look = time + kTick;
+      moved |= errands.advance(everywhere = true);
+    }
+    if (moved) {
+      awake_until = time + awake;
+    } else if (time >= awake_until) {
+      health.bells().sleep(watch.seconds_left(), awaited.in_round, [&] {
+        moved = errands.advance(false);
+        return moved || awaited.ready() || health.broken();
+      });
+      if (moved) awake_until = now() + awake;
+    } else {
+      sched_yield();
+      if (!crowded) spin([&] { return awaited.ready() || (moved = errands.advance(false)); });
+      if (moved) awake_until = time + awake;
+    }
+  }
+}
+
+bool Waiter::block(const Awaited& awaited, FunctionRef<void(double)> pause) const {
+  Watch watch(*this, awaited);
+  for (bool moved = false;;) {
+    pause(moved ? 0 : watch.seconds_left());
+    if (awaited.ready()) return true;
+    health.check();
+    if (!watch.look()) return false;
+    moved = errands.advance(true);
+  }
+}
+
+}  // namespace pgcore
