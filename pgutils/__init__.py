@@ -1,5 +1,46 @@
 """Fast, checked collectives over torch.distributed and MPI, on CPU and GPU."""
 
-from ._errors import BackendError, ConfigError, Error, MismatchError, PeerError, TimeoutError
+import importlib as _importlib
+import typing as _typing
 
-__all__ = ["BackendError", "ConfigError", "Error", "MismatchError", "PeerError", "TimeoutError"]
+from ._errors import BackendError, ConfigError, Error, MismatchError, PeerError, TimeoutError
+from ._group import Group
+from ._helper import PgHelper, pgcheck
+from ._native.core import Work
+from ._results import Gathered, Message
+from ._runtime import get_local_pg, get_world_pg, init, init_pg, local, shutdown, use_mpi, world
+from ._tensors import wrap_tensor
+
+__all__ = [
+    "BackendError",
+    "ConfigError",
+    "Error",
+    "Gathered",
+    "Group",
+    "Message",
+    "MismatchError",
+    "PeerError",
+    "PgHelper",
+    "TimeoutError",
+    "Work",
+    "get_local_pg",
+    "get_world_pg",
+    "init",
+    "init_pg",
+    "local",
+    "pgcheck",
+    "shutdown",
+    "use_mpi",
+    "world",
+    "wrap_tensor",
+]
+
+if _typing.TYPE_CHECKING:
+    from . import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        """Submodules load on first use, since some import torch."""
+        if name in ("cost", "integrations", "testing", "tp"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -121,6 +121,6 @@ def apply_log_level() -> None:
 
 def check() -> None:
     """Raises for any variable with a bad value, so that it is found at the start of a job."""
-    for read in (switch, timeout, shared_memory, kernels, reproducible, force_mnnvl):
+    for read in (timeout, shared_memory, kernels, reproducible, force_mnnvl):
         read()
     apply_log_level()

@@ -1,0 +1,21 @@
+"""The backend of a process that runs alone."""
+
+from . import Transport
+
+
+class SingleBackend:
+    name = "single"
+    rank = job_rank = 0
+    size = 1
+
+    def exchange(self, data: bytes, timeout: float) -> list[bytes]:
+        return [data]
+
+    def subset(self, members: list[int], key: str) -> "SingleBackend":
+        return self
+
+    def connect(self, leaders: list[int], timeout: float) -> Transport:
+        raise AssertionError("one rank is one host")
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,184 @@
+"""A group's link to the ranks on other hosts: their messages, and their news.
+
+The core calls the methods named in src/core/wire.h; the transport calls those of `Listener`.
+"""
+
+import enum
+import json
+import threading
+from typing import Any
+
+from ._backends import Transport
+from ._errors import BackendError, PeerError
+from ._native import core
+
+_WINDOW = 8 << 20  # bytes on their way to one rank, past which a send waits
+_SURVEY_SECONDS = 1.0
+_GOODBYE_SECONDS = 5.0
+
+
+class _Frame(enum.IntEnum):
+    """The first byte of a frame. All but a record go on in JSON."""
+
+    RECORD = 0
+    PING = 1  # the survey's number, or 0 for no answer
+    PONG = 2  # the survey's number, the sender's last call
+    BROKEN = 3  # the error's kind, text and ranks
+    GOODBYE = 4  # the sender's last call, its exchanges, its farewell
+    NOTED = 5  # the answer to a goodbye
+
+
+_RECORD = bytes([_Frame.RECORD])
+
+
+class Link:
+    def __init__(self, transport: Transport, remote: list[int], leads: bool) -> None:
+        self._transport, self._remote, self._leads = transport, frozenset(remote), leads
+        self._changed = threading.Condition()
+        self._unsent = dict.fromkeys(remote, 0)
+        self._present = set(remote)  # those that may still send a frame
+        self._surveys = 0
+        self._answers: dict[int, tuple[int, int]] = {}
+        self._exchanges = 0
+        self._goodbyes: dict[int, int] = {}  # not yet answered: the exchanges that each has made
+        self._broken = self._closing = False
+
+    def attach(self, group: core.Group) -> None:
+        self._core = core.Inlet(group)
+        self._transport.listen(self)
+
+    def allgather(self, *arguments: Any) -> None:
+        self._transport.allgather(*arguments)
+
+    def alltoall(self, *arguments: Any) -> None:
+        self._transport.alltoall(*arguments)
+
+    def finish(self, seconds: float) -> bool:
+        if not self._transport.finish(seconds):
+            return False
+        self._exchanges += 1
+        if self._goodbyes:
+            self._answer_goodbyes()
+        return True
+
+    def post(self, rank: int, head: memoryview, body: memoryview) -> bool:
+        if self._unsent[rank] >= _WINDOW:
+            return False
+        self._send(rank, _RECORD, head, body)
+        return True
+
+    def probe(self, rank: int) -> None:
+        """A frame to a rank that has died fails, which is all that a probe is for."""
+        if not self._unsent[rank]:
+            self._tell([rank], _Frame.PING, 0)
+
+    def survey(self, call: int) -> list[int]:
+        with self._changed:
+            number = self._surveys = self._surveys + 1
+        self._tell(list(self._present), _Frame.PING, number)
+
+        def silent() -> set[int]:
+            return {rank for rank in self._present if self._answers.get(rank, (0, 0))[0] < number}
+
+        with self._changed:
+            self._changed.wait_for(lambda: not silent(), _SURVEY_SECONDS)
+            quiet = silent()
+            return sorted(r for r in self._present if r in quiet or self._answers[r][1] < call)
+
+    def report(self, kind: int, text: str, ranks: list[int]) -> None:
+        self._broken = True
+        self._tell(list(self._present), _Frame.BROKEN, kind, text, ranks)
+
+    def close(self, farewell: str) -> None:
+        """Stays until the peers have all that this rank sent: a closed connection may lose it."""
+        with self._changed:
+            self._closing = True
+            present = list(self._present)
+        self._answer_goodbyes()
+        self._tell(present, _Frame.GOODBYE, self._core.calls(), self._exchanges, farewell)
+        patience = _SURVEY_SECONDS if self._broken or farewell else _GOODBYE_SECONDS
+        try:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: not self._present and not any(self._unsent.values()), patience
+                )
+        finally:
+            self._transport.close()
+
+    def _send(self, rank: int, *parts: bytes | memoryview) -> None:
+        with self._changed:
+            self._unsent[rank] += sum(map(len, parts))
+        self._transport.send(rank, *parts)
+
+    def _tell(self, ranks: list[int], kind: _Frame, *fields: object) -> None:
+        for rank in ranks:
+            self._send(rank, bytes([kind]), json.dumps(fields).encode())
+
+    def _answer_goodbyes(self) -> None:
+        """A leader may leave once this one has completed every exchange that they both made."""
+        with self._changed:
+            everyone = self._closing or self._broken or not self._leads
+            due = [r for r, made in self._goodbyes.items() if everyone or made <= self._exchanges]
+            for rank in due:
+                del self._goodbyes[rank]
+        self._tell(due, _Frame.NOTED)
+
+    def _note_absence(self, rank: int) -> None:
+        with self._changed:
+            self._present.discard(rank)
+            self._changed.notify_all()
+
+    def expects_frames(self) -> bool:
+        return bool(self._present)
+
+    def on_frame(self, source: int, frame: memoryview) -> None:
+        if source not in self._remote:
+            raise BackendError(f"rank {source} sent a frame, but shares memory with this one")
+        if frame[0] == _Frame.RECORD:
+            self._core.deliver(source, frame[1:])
+            return
+        kind, fields = _Frame(frame[0]), json.loads(bytes(frame[1:]))
+        if kind is _Frame.PING and fields[0] and not self._closing:
+            self._tell([source], _Frame.PONG, fields[0], self._core.calls())
+        elif kind is _Frame.PONG:
+            with self._changed:
+                self._answers[source] = (fields[0], fields[1])
+                self._changed.notify_all()
+        elif kind is _Frame.BROKEN:
+            self._broken = True
+            self._core.fail(fields[0], fields[1], fields[2], False)
+        elif kind is _Frame.GOODBYE:
+            self._core.note_departure(source, fields[0], fields[2])
+            with self._changed:
+                if not self._closing:  # otherwise our own goodbye is the answer
+                    self._goodbyes[source] = fields[1]
+                self._note_absence(source)
+            self._answer_goodbyes()
+        elif kind is _Frame.NOTED:
+            self._note_absence(source)
+
+    def on_sent(self, rank: int, size: int) -> None:
+        with self._changed:
+            was_full = self._unsent[rank] >= _WINDOW
+            self._unsent[rank] -= size
+            self._changed.notify_all()
+        if was_full:
+            self._core.wake()
+
+    def on_lost(self, rank: int) -> None:
+        self._core.note_departure(rank, 0, None)
+        self._note_absence(rank)
+
+    def on_error(self, error: Exception) -> None:
+        if self._closing:
+            return
+        before = set(self._present)
+        self._tell(list(before), _Frame.PING, 0)
+        with self._changed:
+            self._changed.wait_for(lambda: self._present != before, _SURVEY_SECONDS)
+        if lost := sorted(before - self._present):
+            failure: Exception = PeerError(f"ranks {lost} died while sending to this one", lost)
+        else:
+            failure = BackendError(f"receiving from other hosts failed: {error}")
+        failure.__cause__ = error
+        self._core.fail(*core.encode_error(failure), True)

@@ -1,0 +1,65 @@
+# Arguments that are not buffers.
+
+DTYPES = tuple([name(<DType>i).decode() for i in range(kDTypeCount)])
+OPS = tuple([name(<ReduceOp>i).decode() for i in range(kOpCount)])
+ALGORITHMS = tuple([name(<Algorithm>i).decode() for i in range(kAlgorithmCount)])
+COLLECTIVES = tuple([name(<Collective>i).decode() for i in range(kCollectiveCount)])
+TRANSFERS = {
+    "any": <int>Transfer.Any,
+    "push": <int>Transfer.Push,
+    "user_buffer": <int>Transfer.UserBuffer,
+    "copy_engine": <int>Transfer.CopyEngine,
+    "mnnvl": <int>Transfer.Mnnvl,
+}
+MAX_RANKS = kMaxRanks
+MAX_LOCAL_RANKS = kMaxLocalRanks
+
+cdef dict op_numbers = {text: number for number, text in enumerate(OPS)}
+cdef dict collective_numbers = {text: number for number, text in enumerate(COLLECTIVES)}
+cdef object SUM = "sum"
+cdef object ZERO = 0
+
+
+cdef inline ReduceOp to_op(object op) except *:
+    if op is SUM:
+        return ReduceOp.SUM
+    number = op_numbers.get(op if type(op) is str else _arguments.op_name(op))
+    if number is None:
+        raise (ValueError if isinstance(op, str) else TypeError)(
+            f"op={op!r} is not known: use one of {', '.join(OPS)}, "
+            "or torch's or mpi4py's constant for it"
+        )
+    return <ReduceOp><int>number
+
+
+cdef Algorithm to_algorithm(object algorithm) except *:
+    if algorithm is None:
+        return Algorithm.Auto
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS[1:]:
+        raise ValueError(
+            f"algorithm={algorithm!r} is not known: use None, or one of {', '.join(ALGORITHMS[1:])}"
+        )
+    return <Algorithm><int>ALGORITHMS.index(algorithm)
+
+
+cdef int64_t to_integer(object value, str argument) except? -1:
+    cdef int overflow
+    if type(value) is not int:
+        if type(value) is bool or not PyIndex_Check(value):
+            raise TypeError(f"{argument} must be an integer, not {type(value).__name__}")
+        value = PyNumber_Index(value)
+    cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow)
+    if overflow:
+        raise ValueError(f"{argument}={value} is out of range: it must fit 64 signed bits")
+    return number
+
+
+cdef int to_sizes(object sizes, Sizes* out, str argument) except -1:
+    if type(sizes) is not list and type(sizes) is not tuple:
+        sizes = _arguments.as_list(sizes, argument)
+    out.given = True
+    out.of.reserve(len(sizes))
+    for size in sizes:
+        out.of.push_back(size if type(size) is int and -1 <= size < 1 << 30 else
+                         to_integer(size, "each of " + argument))
+    return 0

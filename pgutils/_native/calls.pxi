@@ -1,0 +1,158 @@
+# One collective, from its Python arguments to its Python result.
+
+cdef inline bint works_in_place(Collective what) noexcept:
+    return what in (Collective.AllReduce, Collective.Reduce, Collective.Broadcast)
+
+
+cdef tuple place_on_device(Group group, Call* call, object source, object target):
+    """Gives a CUDA call contiguous tensors, and an `out` if its shape is known.
+
+    Returns the input, the output, and the strided tensor that the output stands in for.
+    """
+    cdef View shape
+    cdef const Topology* topology = &group.native.topology()
+    strided = None
+    call.stream = current_stream(call.input.device if call.input.on_device() else call.out.device)
+    if (
+        call.out.present() and call.out.contiguous()
+        and (not call.input.present() or call.input.contiguous())
+    ):
+        return source, target, strided
+    check_call(call[0], topology[0])
+    if not call.input.contiguous():
+        same = target is source
+        source = source.detach().contiguous()
+        describe_tensor(source, &call.input)
+        if same and call.out.present():
+            call.out.alias(call.input)
+            return source, source, target
+    if call.out.on_device() and not call.out.contiguous():
+        strided, target = target, target.new_empty(target.shape)
+        describe_tensor(target, &call.out)
+    elif not call.out.present() and has_result(call[0], topology.rank):
+        if not learns_shape(call[0]):
+            result_shape(call[0], topology[0], shape)
+            target = source.new_empty(shape_of(&shape))
+            describe_tensor(target, &call.out)
+    return source, target, strided
+
+
+cdef object conclude(Group group, Call* call, object x, object target):
+    """The result of a call that has run. `target` is the output that Python already has."""
+    if not has_result(call[0], group.rank):
+        return None
+    if call.result.data() != NULL:
+        target = adopt(&call.out, &call.result, call.input.present())
+    elif call.input.kind == Kind.Value and call.out.kind == Kind.Value:
+        return target[()] if isinstance(x, numpy.generic) else target.tolist()
+    if call.what == Collective.AllGatherV or call.what == Collective.AllToAllV:
+        return gathered(call, target)
+    return target
+
+
+cdef int refuse_call(Group group, Call* call, Work work, object error) except -1:
+    """Shows the peers that this rank rejects the call, so that they raise too."""
+    refuse(call[0], to_text(error))
+    if work is None:
+        with nogil:
+            group.native.run(call[0])
+    else:
+        work.submit()
+    return 0
+
+
+cdef object collective(
+    Group group, Collective what, object x, object out, bint async_op, object op=None,
+    object root=None, object dim=None, object sizes=None, object send_sizes=None,
+    object algorithm=None, double timeout=-1
+):
+    cdef Call local
+    cdef Work work = new_call_work(group) if async_op else None
+    cdef Call* call = &work.queued.call if async_op else &local
+    call.what = what
+    call.timeout = timeout
+    call.interrupt = check_signals
+    source = target = owner = strided = None
+    try:
+        if op is not SUM and reduces(what):
+            call.op = to_op(op)
+        if root is not ZERO and has_root(what):
+            call.root = to_integer(root, "root")
+        if dim is not None and dim is not ZERO:
+            call.dim = to_integer(dim, "dim")
+        if algorithm is not None:
+            call.algorithm = to_algorithm(algorithm)
+        if sizes is not None:
+            to_sizes(sizes, &call.sizes, "sizes" if what != Collective.AllToAllV else "recv_sizes")
+        if what == Collective.AllToAllV:
+            to_sizes(send_sizes, &call.send_sizes, "send_sizes")
+        source = describe(x, &call.input)
+        if out is not None:
+            owner = describe_output(out, &call.out)
+            target = out
+        elif works_in_place(what):
+            call.out.alias(call.input)
+            owner = source
+            target = source if call.input.kind == Kind.Value else x
+        if call.on_device():
+            source, owner, strided = place_on_device(group, call, source, owner)
+            if target is None:
+                target = owner
+    except Exception as error:
+        refuse_call(group, call, work, error)
+        raise
+    if async_op:
+        work.hold(x, target, (source, owner), strided)
+        work.submit()
+        return work
+    with nogil:
+        group.native.run(local)
+    if strided is not None:
+        strided.detach().copy_(owner)
+    return conclude(group, call, x, target)
+
+
+cdef object gather_objects(Group group, Collective what, object obj, object root):
+    """Each rank's object; for a broadcast, only the root's."""
+    cdef Call call
+    cdef bytes data = b""
+    cdef int64_t size
+    call.what = what
+    call.interrupt = check_signals
+    try:
+        call.root = to_integer(root, "root")
+        if what != Collective.BroadcastObject or call.root == group.rank:
+            data = to_pickle(obj)
+        describe_pickle(data, &call.input)
+    except Exception as error:
+        refuse_call(group, &call, None, error)
+        raise
+    with nogil:
+        group.native.run(call)
+    if not has_result(call, group.rank):
+        return None
+    cdef byte* part = call.out.data
+    if what == Collective.BroadcastObject:
+        return obj if call.root == group.rank else from_pickle(part, call.out.shape[0])
+    objects = []
+    for size in call.sizes.of:
+        objects.append(from_pickle(part, size))
+        part += size
+    return objects
+
+
+cdef str explain_call(Group group, object collective, object x):
+    cdef Call call
+    cdef string text
+    cdef object number = collective_numbers.get(_arguments.collective_name(collective))
+    if number is None or <Collective><int>number > Collective.BroadcastObject:
+        known = ", ".join(COLLECTIVES[:<int>Collective.BroadcastObject + 1])
+        raise ValueError(f"collective={collective!r} is not known: use one of {known}")
+    call.what = <Collective><int>number
+    if Collective.Barrier < call.what <= Collective.Scatter:
+        if x is None and call.what != Collective.Scatter:
+            raise TypeError(f"the route of {collective} depends on its buffer: pass one, not None")
+        describe(x, &call.input)
+    with nogil:
+        text = group.native.explain(call)
+    return text.decode(errors="replace")

@@ -1,0 +1,44 @@
+# cython: language_level=3, auto_pickle=False, boundscheck=False, wraparound=False
+"""The binding of the C++ core. Each call describes its buffers, releases the GIL, and runs."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBUF_READ, PyBuffer_FillInfo, PyObject_CheckBuffer
+from cpython.bytes cimport PyBytes_AS_STRING
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport PyTypeObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdlib cimport free
+from libcpp.memory cimport shared_ptr, static_pointer_cast
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from .cpp cimport *
+
+import collections
+import pickle
+import sys
+import threading
+
+import numpy
+
+from .. import _arguments, _errors
+from .._results import Gathered, Message
+
+cnp.import_array()
+
+include "errors.pxi"
+include "arguments.pxi"
+include "buffers.pxi"
+include "results.pxi"
+include "calls.pxi"
+include "fused.pxi"
+include "messages.pxi"
+include "work.pxi"
+include "memory.pxi"
+include "group.pxi"
+include "remote.pxi"

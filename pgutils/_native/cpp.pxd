@@ -1,0 +1,234 @@
+# What the binding uses of the C++ core.
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libcpp cimport bool as cbool
+from libcpp.memory cimport shared_ptr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+
+cdef extern from "<cstddef>" namespace "std":
+    cdef enum class byte:
+        pass
+
+cdef extern from "core/wire.h" namespace "pgcore":
+    cdef enum class ErrorKind(uint8_t):
+        Other, Mismatch, Peer, Timeout, Backend, Config, Value, Type, Memory, Interrupt
+
+    cdef cppclass NativeError "pgcore::Error":
+        NativeError(ErrorKind, string, vector[int]) nogil
+
+    cdef cppclass Wire:
+        pass
+
+cdef extern from "upcalls.h" namespace "pgcore::python":
+    cbool check_signals() noexcept nogil
+    void set_python_error()
+    void set_translators(object encode, object decode)
+
+    cdef cppclass PythonWire(Wire):
+        PythonWire(object link)
+        void drop()
+
+cdef extern from "core/call.h" namespace "pgcore" nogil:
+    cdef enum class DType(uint8_t):
+        Bool, Int8, Int64, UInt8, Float16, BFloat16, Float32, Float64, Float8E4M3
+
+    cdef enum class ReduceOp(uint8_t):
+        SUM
+
+    cdef enum class Algorithm(uint8_t):
+        Auto
+
+    cdef enum class Transfer(uint8_t):
+        Any, Push, UserBuffer, CopyEngine, Mnnvl
+
+    cdef enum class Kind(uint8_t):
+        Absent, Array, Tensor, Value, Object
+
+    cdef enum class Collective(uint8_t):
+        Barrier, AllReduce, AllGather, AllGatherV, ReduceScatter, AllToAll, AllToAllV, Broadcast,
+        Reduce, Gather, Scatter, AllGatherObject, GatherObject, BroadcastObject, Refusal
+
+    enum:
+        kMaxDims, kHost, kDTypeCount, kOpCount, kAlgorithmCount, kCollectiveCount
+
+    const char* name(DType)
+    const char* name(ReduceOp)
+    const char* name(Algorithm)
+    const char* name(Collective)
+    size_t itemsize(DType)
+    cbool is_complex(DType)
+
+    ctypedef cbool (*Interrupt "pgcore::Interrupt")() noexcept nogil
+
+    cdef cppclass Buffer:
+        byte* data()
+        byte* release()
+
+    cdef cppclass View:
+        byte* data
+        Kind kind
+        DType dtype
+        cbool writable
+        int device
+        int ndim
+        int64_t shape[1]
+        int64_t strides[1]
+        cbool present()
+        cbool on_device()
+        cbool contiguous()
+        size_t count()
+        size_t bytes()
+        void alias(const View&)
+        void make_contiguous()
+
+    cdef cppclass Sizes:
+        cbool given
+        vector[int64_t] of
+
+    cdef cppclass Fusion:
+        const void* bias
+        const void* residual
+        const void* weight
+        const float* scale
+        void* normed
+        int64_t hidden
+        float eps
+
+    cdef cppclass Call:
+        Collective what
+        ReduceOp op
+        Algorithm algorithm
+        Transfer transfer
+        int64_t root
+        int64_t dim
+        View input "in"
+        View out
+        Buffer result
+        Sizes sizes
+        Sizes send_sizes
+        Fusion fusion
+        void* stream
+        double timeout
+        Interrupt interrupt
+        cbool on_device()
+
+cdef extern from "core/rules.h" namespace "pgcore" nogil:
+    enum:
+        kMaxRanks, kMaxLocalRanks
+
+    cdef cppclass Topology:
+        int rank
+        int size
+
+    cbool reduces(Collective)
+    cbool has_root(Collective)
+    cbool learns_shape(const Call&)
+    cbool has_result(const Call&, int rank)
+    void check_call(Call&, const Topology&) except +set_python_error
+    void check_output(const Call&, const Topology&, const View&) except +set_python_error
+    void check_writable(const View&) except +set_python_error
+    void result_shape(const Call&, const Topology&, View&) except +set_python_error
+
+cdef extern from "dlpack_abi.h" namespace "pgcore::dlpack":
+    enum:
+        kCuda
+
+    cdef struct DLTensor "pgcore::dlpack::Tensor":
+        pass
+
+    cdef struct Managed:
+        pass
+
+    cdef struct ExchangeApi:
+        int (*import_managed)(Managed*, void**) except -1
+        int (*describe)(void*, DLTensor*) except -1
+        int (*current_stream)(int32_t, int32_t, void**) except -1
+
+    const ExchangeApi* exchange_api(object capsule)
+    void describe_dlpack "pgcore::dlpack::describe"(const DLTensor&, View&) except +set_python_error
+    void describe_capsule(object capsule, View&) except +set_python_error
+    Managed* manage(const View&, Buffer&) except +set_python_error
+    object to_capsule(Managed*)
+
+cdef extern from "core/group.h" namespace "pgcore" nogil:
+    const int64_t kAnyTag, kAnySource
+
+    cdef cppclass Operation:
+        cbool done()
+        cbool failed "error.has_value"()
+
+    cdef cppclass QueuedCall(Operation):
+        Call call
+
+    cdef cppclass NativeMessage "pgcore::Message"(Operation):
+        int64_t peer
+        int64_t tag
+        View buffer
+        cbool wants_object "object"
+        void* stream
+        double timeout
+        Interrupt interrupt
+        Buffer heap
+        cbool asynchronous
+
+    cdef cppclass NativeMapping "pgcore::Mapping":
+        NativeMapping(int fd, size_t bytes) except +set_python_error
+        byte* data()
+        size_t bytes()
+        void claim(int rank) except +set_python_error
+        void close_file()
+
+    size_t native_segment_bytes "pgcore::Segment::bytes"(int local_size, int size)
+    const char* native_simd_level "pgcore::simd_level"()
+
+    cdef enum class Fate:
+        Here, Closed, Crashed, Died
+
+    cdef cppclass Bells:
+        void wake_self()
+
+    cdef cppclass Health:
+        const Bells& bells()
+        cbool broken()
+        cbool forked()
+        void check() except +set_python_error
+        void fail(const NativeError&, cbool tell_other_hosts)
+        void note_departure(int rank, Fate, uint64_t calls, string farewell)
+
+    cdef cppclass GroupOptions:
+        string name
+        int rank
+        vector[int] hosts
+        shared_ptr[NativeMapping] mapping
+        shared_ptr[Wire] wire
+        double timeout
+        cbool crowded
+        size_t oneshot_max
+
+    cdef cppclass NativeGroup "pgcore::Group":
+        const Topology& topology()
+        Health& health()
+        uint64_t calls()
+        double timeout()
+        void set_timeout(double)
+        void run(Call&) except +set_python_error
+        void submit(QueuedCall&) except +set_python_error
+        void send(NativeMessage&) except +set_python_error
+        void receive(NativeMessage&) except +set_python_error
+        void wait(QueuedCall&, double, Interrupt) except +set_python_error
+        void wait(NativeMessage&, double, Interrupt) except +set_python_error
+        void synchronize(Interrupt) except +set_python_error
+        void abort(string) except +set_python_error
+        void close(string farewell, Interrupt) except +set_python_error
+        string explain(Call&) except +set_python_error
+        void add_shared(shared_ptr[NativeMapping]) except +set_python_error
+        void deliver(int source, const byte*, size_t) except +set_python_error
+
+    void refuse "pgcore::Group::refuse"(Call&, string reason)
+    shared_ptr[NativeGroup] make_group(GroupOptions) except +set_python_error
+
+cdef extern from "core/watchdog.h" namespace "pgcore" nogil:
+    cdef cppclass Watchdog:
+        Watchdog(double seconds, string last_words) except +set_python_error

@@ -1,0 +1,72 @@
+# Python objects for the results that the core allocated.
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        PyTypeObject* subtype, cnp.dtype descr, int ndim, cnp.npy_intp* shape,
+        cnp.npy_intp* strides, void* data, int flags, void* obj
+    )
+
+cdef object loads = pickle.loads
+cdef object new_tuple = tuple.__new__
+
+
+cdef tuple shape_of(const View* view):
+    return tuple([view.shape[d] for d in range(view.ndim)])
+
+
+cdef void free_result(object capsule) noexcept:
+    free(PyCapsule_GetPointer(capsule, NULL))
+
+
+cdef object adopt_array(View* view, Buffer* memory, object dtype):
+    owner = PyCapsule_New(memory.data(), NULL, free_result)
+    memory.release()
+    Py_INCREF(dtype)  # numpy steals this reference
+    array = PyArray_NewFromDescr(
+        <PyTypeObject*>ndarray, <cnp.dtype>dtype, view.ndim, <cnp.npy_intp*>view.shape, NULL,
+        view.data, cnp.NPY_ARRAY_WRITEABLE, NULL
+    )
+    cnp.set_array_base(array, owner)
+    return array
+
+
+cdef object adopt_tensor(View* view, Buffer* memory):
+    cdef void* raw
+    if torch is None:
+        load_torch()
+    cdef Managed* managed = manage(view[0], memory[0])
+    if torch_api == NULL:
+        return torch.from_dlpack(to_capsule(managed))
+    torch_api.import_managed(managed, &raw)
+    tensor = <object>raw
+    Py_DECREF(tensor)
+    return tensor
+
+
+cdef object adopt(View* view, Buffer* memory, bint own_device):
+    """The result in `memory`. A device that only the sender named means the current one."""
+    if view.kind != Kind.Tensor and not view.on_device():
+        dtype = numpy_dtypes[<int>view.dtype]
+        if dtype is not None:
+            return adopt_array(view, memory, dtype)
+    tensor = adopt_tensor(view, memory)
+    if not view.on_device():
+        return tensor
+    if own_device:
+        return tensor.cuda(view.device)
+    # A rank with no GPU still gets its data.
+    return tensor.cuda() if torch.cuda.is_available() else tensor
+
+
+cdef inline object from_pickle(byte* data, Py_ssize_t size):
+    return loads(PyMemoryView_FromMemory(<char*>data, size, PyBUF_READ))
+
+
+cdef object gathered(Call* call, object data):
+    cdef int d
+    result = new_tuple(Gathered, (data, <list>call.sizes.of))
+    if call.dim != 0 or call.out.ndim != call.input.ndim:
+        shape = [call.input.shape[d] for d in range(call.input.ndim)]
+        shape[call.dim] = sum(result[1])
+        result._layout = call.dim, shape
+    return result

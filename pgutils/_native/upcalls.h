@@ -1,0 +1,54 @@
+// The core's way back into Python: signals, the wire, and exceptions that cross the core.
+#pragma once
+
+#include <Python.h>
+
+#include "core/wire.h"
+
+namespace pgcore::python {
+
+struct Gil {
+  Gil() = default;
+  Gil(const Gil&) = delete;
+  ~Gil() { PyGILState_Release(state); }
+  const PyGILState_STATE state = PyGILState_Ensure();
+};
+
+// The Interrupt of Python callers: runs signal handlers, and keeps what one raises.
+bool check_signals();
+
+// With the GIL, and a Python exception set: clears it, and throws its counterpart. The original is
+// kept, to be raised again or chained when the error comes back to Python.
+[[noreturn]] void throw_python_error();
+
+// Inside a catch block, with the GIL: sets the Python exception for the C++ one in flight.
+void set_python_error();
+
+// Registers `encode(exception) -> (kind, text, ranks)` and `decode(kind, text, ranks) ->
+// exception`.
+void set_translators(PyObject* encode, PyObject* decode);
+
+// Forwards to the methods of the same names on a Python object.
+class PythonWire final : public Wire {
+ public:
+  explicit PythonWire(PyObject* link) : link_(Py_NewRef(link)) {}
+  // With the GIL. The destructor cannot do this: it may run after the interpreter has gone.
+  void drop() { Py_CLEAR(link_); }
+
+  void start(Pattern pattern, const std::byte* send, const std::vector<std::size_t>& send_sizes,
+             std::byte* recv, const std::vector<std::size_t>& recv_sizes) override;
+  bool finish(double seconds) override;
+  bool post(int rank, const std::byte* head, std::size_t head_bytes, const std::byte* body,
+            std::size_t body_bytes) override;
+  void probe(int rank) override;
+  std::vector<int> survey(std::uint64_t call) override;
+  void report(const Error& error) override;
+  void warn(const std::string& text, bool may_block) override;
+
+ private:
+  PyObject* link() const;
+
+  PyObject* link_;
+};
+
+}  // namespace pgcore::python

@@ -1,0 +1,89 @@
+"""The open groups of this process, and their end."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._group import Group
+
+# In the order made, which is the same on ranks that have groups in common.
+open_groups: dict[int, "Group"] = {}
+# Run at exit after the groups are closed.
+exit_hooks: list[Callable[[], None]] = []
+
+os.register_at_fork(after_in_child=open_groups.clear)
+
+
+def add(group: "Group") -> None:
+    _watch_exit(os.getpid())
+    open_groups[id(group)] = group
+
+
+def close_all(farewell: str = "") -> None:
+    """Closes every group, newest first, even if one raises."""
+    with contextlib.ExitStack() as stack:
+        for group in list(open_groups.values()):
+            stack.callback(group._end, farewell)
+
+
+def close_mpi_groups() -> None:
+    for group in reversed(list(open_groups.values())):
+        if group.backend == "mpi":
+            group.close()
+
+
+def describe_exception(error: BaseException) -> str:
+    """The farewell of a rank that ends on this error."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
+def _uncaught() -> str:
+    error = getattr(sys, "last_value", None)
+    # A prompt and pytest also set it, and carry on.
+    if error is None or hasattr(sys, "ps1") or "_pytest.runner" in sys.modules:
+        return ""
+    return describe_exception(error)
+
+
+def _abort_mpi() -> None:
+    """Ends an MPI job, whose other ranks would otherwise keep this one in MPI_Finalize."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        time.sleep(0.2)  # the launcher drops output that it has not yet passed on
+        mpi.COMM_WORLD.Abort(1)
+
+
+def _at_exit(pid: int, only_on_error: bool = False) -> None:
+    farewell = _uncaught()
+    if pid != os.getpid() or (only_on_error and not farewell):
+        return
+    try:
+        close_all(farewell)
+    finally:
+        if farewell:
+            _abort_mpi()
+        for hook in exit_hooks:
+            hook()
+
+
+@functools.cache
+def _watch_exit(pid: int) -> None:
+    atexit.register(_at_exit, pid)
+    # atexit runs only after the program's threads have ended, and one may be waiting for a peer.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_at_exit, pid, True)  # type: ignore[attr-defined]
+    # A forked multiprocessing child skips atexit.
+    util = sys.modules.get("multiprocessing.util")
+    if util and sys.modules["multiprocessing"].parent_process() is not None:
+        util.Finalize(None, _at_exit, [pid], exitpriority=0)

@@ -1,0 +1,118 @@
+"""Group.empty: buffers that the peers have mapped."""
+
+import collections
+import importlib
+import math
+import mmap
+import operator
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _fds
+from ._config import log
+from ._errors import Error, MismatchError
+from ._native import core
+
+if TYPE_CHECKING:
+    from ._group import Group
+
+
+def _parse(shape: Any, dtype: Any, device: Any) -> tuple[tuple[int, ...], Any, Any]:
+    """The dtype comes back as torch's or as numpy's, and the device as None for the CPU."""
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a sequence of them, not {shape!r}") from None
+    is_torch = type(dtype).__module__ == "torch"
+    if not is_torch:
+        dtype = np.dtype(dtype)
+    if str(dtype).removeprefix("torch.") not in core.DTYPES:
+        raise TypeError(f"dtype {dtype} is not supported: use one of {', '.join(core.DTYPES)}")
+    if min(lengths, default=0) < 0 or math.prod(lengths) * dtype.itemsize >= 2**46:
+        raise ValueError(f"shape {lengths} is not valid: pass lengths from 0 up that fit in memory")
+    if str(device).partition(":")[0] == "cpu":
+        return lengths, dtype, None
+    import torch
+
+    try:
+        place = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r} is not valid: {error}") from None
+    if place.type != "cuda" or not is_torch or not torch.cuda.is_available():
+        raise ValueError(
+            f"cannot make {dtype} on {place}: "
+            "use the CPU, or a torch dtype on an available CUDA device"
+        )
+    return lengths, dtype, place
+
+
+def _agree(group: "Group", request: str) -> None:
+    camps = collections.defaultdict(list)
+    for rank, theirs in enumerate(group._gather_as("empty", request)):
+        camps[theirs].append(rank)
+    if len(camps) == 1:
+        return
+    largest, second, *_ = sorted(camps.values(), key=len, reverse=True)
+    majority = largest if len(largest) > len(second) else []
+    lines = "".join(f"\n  ranks {ranks}: empty({text})" for text, ranks in camps.items())
+    raise MismatchError(
+        f"ranks disagree on a shared buffer{lines}\nThe group is still usable.",
+        [rank for rank in range(group.size) if rank not in majority],
+    )
+
+
+def _map(group: "Group", size: int) -> core.Mapping | None:
+    """One mapping for the ranks that share memory, or None on all ranks if any cannot have it."""
+    fd = mapping = problem = None
+    try:
+        if group.rank == group._sharing[0]:
+            fd = _fds.sealed_memory(size)
+    except OSError as error:
+        problem = str(error)
+    try:
+        fd = _fds.share_fds(group, fd)[0]
+        if fd is not None:
+            owned, fd = fd, None
+            mapping = core.Mapping(owned, size)
+            mapping.close_file()
+    except (OSError, MemoryError, Error) as error:
+        group._check()
+        problem = str(error)
+    finally:
+        if fd is not None:
+            os.close(fd)
+    for rank, theirs in enumerate(group._gather_as("empty", problem)):
+        if theirs is not None:
+            log.warning("Group.empty gives private memory, since on rank %d: %s", rank, theirs)
+            return None
+    return mapping
+
+
+def empty(group: "Group", shape: Any, dtype: Any, device: Any) -> Any:
+    try:
+        shape, dtype, device = _parse(shape, dtype, device)
+    except (TypeError, ValueError) as error:
+        group._refuse("empty", error)
+        raise
+    name = str(dtype).removeprefix("torch.")
+    _agree(group, f"{name}{list(shape)} on {'cpu' if device is None else 'cuda'}")
+    if device is not None:
+        return importlib.import_module("pgutils._cuda").empty(group, shape, dtype, device)
+
+    size = math.prod(shape) * dtype.itemsize
+    part = (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+    mapping = _map(group, part * len(group._sharing))
+    if mapping is None:
+        memory = np.empty(part, np.uint8)
+    else:
+        group._add_shared(mapping)
+        memory = np.frombuffer(
+            memoryview(mapping), np.uint8, part, part * group._sharing.index(group.rank)
+        )
+    if isinstance(dtype, np.dtype):
+        return memory[:size].view(dtype).reshape(shape)
+    import torch
+
+    return torch.from_numpy(memory).view(dtype)[: math.prod(shape)].view(shape)

@@ -1,0 +1,50 @@
+"""One rank of a Pool."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import Client
+
+import cloudpickle
+
+from . import _launcher, _registry, _runtime
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(path: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+    parent = Client(path, "AF_UNIX")
+    os.register_at_fork(after_in_child=parent.close)  # or a child would hide this rank's end
+    parent.send((_launcher.detect().rank, os.getpid()))
+    while True:
+        try:
+            request, fail_fast = parent.recv()
+        except (EOFError, OSError):
+            return
+        failure = None
+        try:
+            fn, args = pickle.loads(request)
+            reply = "returned", cloudpickle.dumps(fn(_runtime.init(), *args)), ""
+        except SystemExit:
+            raise
+        except BaseException as error:
+            failure = _registry.describe_exception(error)
+            try:
+                pickled = cloudpickle.dumps(error)
+            except Exception:
+                pickled = pickle.dumps(None)
+            reply = "raised", pickled, traceback.format_exc()
+        sys.stdout.flush()
+        parent.send((*reply, time.monotonic()))
+        if failure and fail_fast:
+            _registry.close_all(failure)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
