@@ -1,0 +1,154 @@
+"""Measures the tables of the performance page, and prints them as Markdown.
+
+    python benchmarks/tables.py allreduce others --ranks 2,4,8 --out results
+    python benchmarks/tables.py allreduce --out results --stored
+
+Flags after `--` go to `pgutils bench`, and win over the table's own.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import limits
+import render
+
+from pgutils._bench import mps, plot
+from pgutils._bench.report import Report
+from pgutils._launch import launch
+
+CPU_SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
+GPU_SIZES = [8 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20]
+GPU = "--device cuda -d bfloat16"
+# Puts the lower half of the ranks on one pretend host, and the rest on another.
+TWO_HOSTS = ["sh", "-c", 'PGUTILS_HOST_ID=$((RANK * 2 / WORLD_SIZE)) exec "$@"', "sh"]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    flags: str
+    sizes: Sequence[int]
+    peers: str = ""
+    per_rank: bool = False  # the sizes are one rank's part
+    ranks_per_core: int = 1
+    prefix: Sequence[str] = ()
+    render: Callable[[Sequence[Report]], str] | None = None
+
+
+TABLES = {
+    "allreduce": Table(
+        "All-reduce", "allreduce --input numpy,torch,shared", CPU_SIZES, "mpi,gloo,dist"
+    ),
+    "others": Table(
+        "Other collectives, by the size of one rank's part",
+        "allgather allgatherv reduce_scatter alltoall --time 0.05",
+        [64, 4 << 10, 64 << 10, 1 << 20],
+        "mpi,gloo",
+        per_rank=True,
+    ),
+    "latency": Table(
+        "Barrier, ping-pong and objects",
+        "barrier pingpong allgather_object",
+        CPU_SIZES[:4],
+        "mpi,gloo",
+    ),
+    "dtypes": Table("16-bit floats", "allreduce -d float32,bfloat16,float16", CPU_SIZES),
+    "fused": Table("All-reduce, residual and RMSNorm", "fused -d bfloat16", GPU_SIZES),
+    "gpu": Table(
+        "GPU, in CUDA graphs", f"allreduce fused {GPU} -G 4 --time 0.05", GPU_SIZES, "symm"
+    ),
+    "gpu-eager": Table("GPU, called eagerly", f"allreduce fused {GPU}", GPU_SIZES[:1], "symm"),
+    "scaling": Table(
+        "Large all-reduces",
+        "allreduce --batches 3",
+        [16 << 20, 64 << 20, 256 << 20, 1 << 30],
+        render=render.scaling,
+    ),
+    "hosts": Table("Two pretend hosts", "allreduce", CPU_SIZES, "gloo", prefix=TWO_HOSTS),
+    "crowded": Table("Four ranks a core", "allreduce", CPU_SIZES, "gloo", ranks_per_core=4),
+}
+
+
+@contextlib.contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def measure(
+    table: Table, ranks: int, path: Path, extra: list[str], args: argparse.Namespace
+) -> int:
+    sizes = ",".join(str(size * ranks if table.per_rank else size) for size in table.sizes)
+    peers = table.peers if args.against is None else args.against
+    flags = [*shlex.split(table.flags), "--sizes", sizes, "-J", str(path)]
+    flags += [*(["--against", peers] if peers else []), *extra]
+    # Progress goes to stderr, and leaves stdout to the Markdown.
+    command = ["sh", "-c", 'exec "$@" >&2', "sh", sys.executable, "-m", "pgutils", "bench", *flags]
+    path.unlink(missing_ok=True)
+    with contextlib.ExitStack() as stack:
+        env = stack.enter_context(mps.daemon()) if args.mps and GPU in table.flags else {}
+        if table.ranks_per_core > 1:
+            stack.enter_context(on_cores(ranks // table.ranks_per_core))
+        return launch([*table.prefix, *command], ranks, "mpi" if "mpi" in peers else "c10d", env)
+
+
+def show(name: str, args: argparse.Namespace, extra: list[str]) -> bool:
+    """Prints one table, and says whether all of it was measured and right."""
+    if name == "limits":
+        path = args.out / "limits.json"
+        if not args.stored:
+            path.write_text(json.dumps(limits.measure(max(args.ranks)), indent=1) + "\n")
+        print(f"### Limits\n\n{render.table(limits.rows(json.loads(path.read_text())))}\n")
+        return True
+    table, reports, ok = TABLES[name], [], True
+    for ranks in (ranks for ranks in args.ranks if ranks % table.ranks_per_core == 0):
+        path = args.out / f"{name}-{ranks}.json"
+        if not args.stored and measure(table, ranks, path, extra, args) != 0:
+            ok = False
+        if not path.exists():
+            print(f"{name}: no result for {ranks} ranks in {path}", file=sys.stderr)
+            ok = False
+            continue
+        reports.append(Report.load(path))
+        if args.plot:
+            plot.save(reports[-1], path.with_suffix(".svg"))
+    if not reports:
+        print(f"{name}: nothing to show for --ranks {args.ranks}", file=sys.stderr)
+        return False
+    body = table.render(reports) if table.render else render.comparison(reports, table.per_rank)
+    print(f"### {table.title}\n\n{body}\n\n{render.notes(reports)}\n", flush=True)
+    return ok and not any(result.failed for report in reports for result in report.results)
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("tables", nargs="+", choices=[*TABLES, "limits"])
+    add("--ranks", type=lambda words: [int(word) for word in words.split(",")], default="2,4,8")
+    add("--out", type=Path, default=Path("build/tables"), help="the folder for the JSON files")
+    add("--stored", action="store_true", help="print from that folder, and measure nothing")
+    add("--against", help="peers, in place of the table's own")
+    add("--mps", action="store_true", help="start MPS, for ranks that share a GPU")
+    add("--plot", action="store_true", help="draw each run beside its JSON")
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:split])
+    args.out.mkdir(parents=True, exist_ok=True)
+    complete = [show(name, args, argv[split + 1 :]) for name in args.tables]
+    return 0 if all(complete) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

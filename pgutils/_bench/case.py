@@ -1,0 +1,76 @@
+"""What is measured, and how. Sizes and bandwidths follow nccl-tests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Collective:
+    bus_factor: Callable[[int], float]  # of the rank count: bus over algorithm bandwidth
+    reduces: bool = False
+    rooted: bool = False
+    split: bool = False  # the largest buffer is one equal part for each rank
+    sized: bool = True
+    capturable: bool = False
+
+
+def _others(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+COLLECTIVES = {
+    "allreduce": Collective(lambda n: 2 * _others(n), reduces=True, capturable=True),
+    "allgather": Collective(_others, split=True, capturable=True),
+    "allgatherv": Collective(_others, capturable=True),
+    "reduce_scatter": Collective(_others, reduces=True, split=True, capturable=True),
+    "alltoall": Collective(_others, split=True),
+    "broadcast": Collective(lambda n: 1, rooted=True),
+    "reduce": Collective(lambda n: 1, reduces=True, rooted=True),
+    "gather": Collective(_others, rooted=True, split=True),
+    "scatter": Collective(_others, rooted=True, split=True),
+    "barrier": Collective(lambda n: 0, sized=False),
+    "pingpong": Collective(lambda n: 2),
+    "allgather_object": Collective(lambda n: 0, sized=False),
+    "fused": Collective(lambda n: 2 * _others(n), capturable=True),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. `nbytes` is the largest buffer on one rank."""
+
+    collective: str
+    nbytes: int
+    dtype: str = "float32"
+    op: str = "sum"
+    root: int = 0
+    device: str = "cpu"
+    hidden: int = 4096  # the length of a row in "fused"
+
+    @property
+    def kind(self) -> Collective:
+        return COLLECTIVES[self.collective]
+
+    def count(self, itemsize: int, ranks: int) -> int:
+        """Elements in the largest buffer: `nbytes` rounded down to whole parts, at least one."""
+        if not self.kind.sized or self.nbytes == 0:
+            return 0
+        unit = self.hidden if self.collective == "fused" else ranks if self.kind.split else 1
+        return max(1, self.nbytes // (itemsize * unit)) * unit
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a case is timed."""
+
+    seconds: float = 0.1  # for each contender, over all batches
+    batches: int = 7
+    iterations: int | None = None  # calls in a batch, or in a graph; None fits them to `seconds`
+    warmup: int = 1
+    checks: int = 1
+    graph_launches: int = 0  # in a batch; 0 makes the calls eagerly
+    kill_after: float | None = None  # seconds after which a stuck step ends this process
+
+
+class Unsupported(Exception):
+    """A contender has no such call. It is skipped, which is no failure."""
