@@ -4,13 +4,16 @@ import collections
 import contextlib
 import hashlib
 import operator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from . import _arguments, _config, _registry, _setup, _shared, _wrapping
 from ._backends import Backend, absent
 from ._errors import TimeoutError
 from ._link import Link
 from ._native import core
+
+if TYPE_CHECKING:
+    from ._cuda.routes import Routes
 
 
 class Group(core.Group):
@@ -40,6 +43,7 @@ class Group(core.Group):
     _reproducible: bool
     _crowded: bool
     _link: Link | None
+    _cuda: "Routes | None" = None
     _wrapped: Any = None  # the c10d group or the communicator
     _standing = False  # world() or local()
     _closed = False
@@ -178,6 +182,8 @@ class Group(core.Group):
             stack.callback(self._backend.close)
             if self._link is not None:
                 stack.callback(self._link.close, farewell)
+            if self._cuda is not None:
+                stack.callback(self._cuda.close)
             self._wrapped = None
             self._close(farewell)
 

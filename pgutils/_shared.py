@@ -1,7 +1,6 @@
 """Group.empty: buffers that the peers have mapped."""
 
 import collections
-import importlib
 import math
 import mmap
 import operator
@@ -99,7 +98,9 @@ def empty(group: "Group", shape: Any, dtype: Any, device: Any) -> Any:
     name = str(dtype).removeprefix("torch.")
     _agree(group, f"{name}{list(shape)} on {'cpu' if device is None else 'cuda'}")
     if device is not None:
-        return importlib.import_module("pgutils._cuda").empty(group, shape, dtype, device)
+        from . import _cuda
+
+        return _cuda.empty(group, shape, dtype, device)
 
     size = math.prod(shape) * dtype.itemsize
     part = (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE

@@ -13,6 +13,7 @@ OPS: tuple[str, ...]
 ALGORITHMS: tuple[str, ...]
 COLLECTIVES: tuple[str, ...]
 TRANSFERS: dict[str, int]
+CUDA_LIMITS: dict[str, int]
 MAX_RANKS: int
 MAX_LOCAL_RANKS: int
 
@@ -44,6 +45,43 @@ class Inlet:
     def note_departure(self, rank: int, calls: int, farewell: str | None) -> None: ...
     def calls(self) -> int: ...
     def wake(self) -> None: ...
+
+@final
+class CudaRoutes:
+    def __new__(cls, group: Group) -> Self: ...
+    def configure(
+        self,
+        device: int,
+        multiprocessors: int,
+        dependent_launch: bool,
+        base: int,
+        stride: int,
+        status: int,
+    ) -> None: ...
+    def settle(
+        self,
+        no_kernels: str,
+        no_nccl: str,
+        local_kernels: bool,
+        reproducible: bool,
+        oneshot_max: int,
+        fused_oneshot_max: int,
+        nccl_min: int,
+    ) -> None: ...
+    def load(self, dtype: str | None, fused: bool, module: int) -> None: ...
+    def add_user_buffer(self, address: int, nbytes: int, address_at: list[int]) -> None: ...
+    def remove_user_buffer(self, address: int) -> None: ...
+    def set_mnnvl(self, buffer: tuple[int, ...]) -> None: ...
+    def finished(self) -> bool: ...
+    def graph_counter(self) -> int: ...
+    def mnnvl_allreduce(
+        self,
+        x: Any,
+        out: Any,
+        buffer: tuple[int, ...],
+        dependent_launch: bool,
+        fusion: tuple[Any, ...] | None = None,
+    ) -> None: ...
 
 @disjoint_base
 class Group:

@@ -29,7 +29,7 @@ cdef object row_operand(object x, str argument, const View* main, const void** d
     return x
 
 
-cdef tuple describe_fusion(Call* call, object x, bias, residual, weight, scale, eps):
+cdef tuple describe_fusion(Call* call, object x, bias, residual, weight, scale, eps, normed=None):
     """Fills call.fusion. Returns the normed output, then what must stay alive."""
     cdef View view
     cdef View* main = &call.input
@@ -53,7 +53,7 @@ cdef tuple describe_fusion(Call* call, object x, bias, residual, weight, scale, 
     if not call.fusion.eps >= 0:
         raise ValueError(f"eps={eps} is not valid: use a small number from 0 up")
     if scale is None:
-        normed = torch.empty_like(x)
+        normed = torch.empty_like(x) if normed is None else normed
     else:
         scale = operand(scale, "scale", main, &view)
         if view.dtype != DType.Float32 or view.count() != 1:

@@ -28,10 +28,13 @@ cdef class Group:
         options.oneshot_max = oneshot_max
         self.owner = make_group(options)
         self.native = self.owner.get()
+        attach_cuda(self.native[0], <void*>self, serve_cuda)
         self.rank, self.size = rank, len(hosts)
         self.concluding = threading.RLock()
 
     def __dealloc__(self):
+        if self.native != NULL:
+            attach_cuda(self.native[0], NULL, serve_cuda)
         with nogil:
             self.owner.reset()
 

@@ -11,6 +11,10 @@
 
 namespace pgcore {
 
+namespace cuda {
+struct MnnvlBuffer;
+}
+
 enum class Collective : std::uint8_t {
   Barrier,
   AllReduce,
@@ -72,7 +76,8 @@ struct Call {
   Sizes sizes;
   Sizes send_sizes;  // alltoallv only
   Fusion fusion;
-  void* stream = nullptr;  // a CUstream, for device memory
+  void* stream = nullptr;                    // a CUstream, for device memory
+  const cuda::MnnvlBuffer* mnnvl = nullptr;  // for Transfer::Mnnvl; null means the group's own
 
   double timeout = -1;  // seconds; negative means the group's
   Interrupt interrupt = nullptr;

@@ -45,8 +45,8 @@ class DeviceRoutes {
   virtual void check() = 0;
   // Waits for the device work of this group, then checks.
   virtual void synchronize(Interrupt interrupt) = 0;
-  // Frees everything. Never throws.
-  virtual void close() = 0;
+  // With `finish` it waits for the device work, and otherwise ends it. Throws only an interrupt.
+  virtual void close(bool finish, Interrupt interrupt) = 0;
   virtual std::string explain(const Call& call) = 0;
 };
 
@@ -57,6 +57,8 @@ namespace cuda {
 // Copies in the order of `stream`. Both return once the host memory may be used again.
 void download(std::byte* host, const View& from, void* stream);
 void upload(const View& to, const std::byte* host, void* stream);
+// Throws if `stream` is being captured into a graph, which cannot hold those copies.
+void check_not_capturing(const char* what, const View& view, void* stream);
 }  // namespace cuda
 
 }  // namespace pgcore

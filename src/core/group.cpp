@@ -90,7 +90,11 @@ void Group::close(const std::string& farewell, Interrupt interrupt) {
   } catch (const Error& error) {
     if (error.kind == ErrorKind::Interrupt) interruption = error;
   }
-  devices_->close();
+  try {
+    devices_->close(farewell.empty() && !inside_call && !interruption, interrupt);
+  } catch (const Error& error) {
+    interruption = error;
+  }
   health_.close();
   mailbox_.stop();
   if (!inside_call) {
@@ -162,7 +166,10 @@ void Group::submit(QueuedCall& work) {
 void Group::execute(Call& call) {
   health_.check();
   devices_->check();
-  if (call.on_device() && !learns_shape(call)) return devices_->run(call);
+  if (call.on_device()) {
+    if (!learns_shape(call)) return devices_->run(call);
+    cuda::check_not_capturing(name(call.what), call.in.present() ? call.in : call.out, call.stream);
+  }
   if (call.what != Collective::Refusal) return run_on_host(call);
   // Whatever came of the meeting, this rank's error is the one that it had to begin with.
   try {

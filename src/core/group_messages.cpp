@@ -8,6 +8,7 @@ void Group::send(Message& message) {
   health_.check();
   check_rank("dst", message.peer, topology_.size);
   if (!message.buffer.present()) fail(ErrorKind::Type, "send needs a buffer, not None");
+  if (message.stream) cuda::check_not_capturing("send", message.buffer, message.stream);
   message.timeout = or_default(message.timeout);
   mailbox_.send(message);
   if (!message.asynchronous) await_blocking(message);
@@ -17,6 +18,7 @@ void Group::receive(Message& message) {
   health_.check();
   if (message.peer != kAnySource) check_rank("src", message.peer, topology_.size);
   if (message.buffer.present()) check_writable(message.buffer);
+  if (message.stream) cuda::check_not_capturing("recv", message.buffer, message.stream);
   message.timeout = or_default(message.timeout);
   mailbox_.receive(message);
   if (!message.asynchronous) await_blocking(message);

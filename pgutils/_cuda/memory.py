@@ -1,0 +1,256 @@
+"""Device memory that every rank of a group has mapped, on the driver's virtual-memory API."""
+
+import contextlib
+import ctypes
+import os
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._errors import BackendError, ConfigError
+from .._fds import share_fds
+from . import compiler, driver
+from .driver import call
+
+if TYPE_CHECKING:
+    import torch
+
+    from .._group import Group
+
+T = TypeVar("T")
+
+_PACK_BYTES = 16
+
+
+class Unavailable(Exception):
+    """A step of set-up failed somewhere. Every rank raises this, with the same words."""
+
+
+def together(group: "Group", step: Callable[[], T]) -> list[T]:
+    """Every rank's result of a local step."""
+    result, problem = None, None
+    try:
+        result = step()
+    except (BackendError, ConfigError, OSError) as error:
+        problem = str(error)
+    reports = group._gather_as("set-up", (result, problem))
+    for rank, (_, problem) in enumerate(reports):
+        if problem is not None:
+            raise Unavailable(f"on rank {rank}, {problem}")
+    return [result for result, _ in reports]
+
+
+class PeerMemory:
+    """An allocation on each rank, side by side in this rank's address space. Collective.
+
+    Handles travel as file descriptors, or with `fabric` across an NVLink domain. With `multicast`
+    it tries for an address whose stores reach all ranks. The self-test marks its first bytes.
+    """
+
+    def __init__(
+        self, group: "Group", device: int, nbytes: int, *, fabric: bool, multicast: bool = False
+    ) -> None:
+        self.device, self.rank, self.size = device, group.rank, group.size
+        self.base = self.stride = self.multicast = 0
+        self.why_no_multicast = ""
+        self._fabric = fabric
+        self._cleanup = contextlib.ExitStack()
+        try:
+            step = max(together(group, lambda: self._granularity(nbytes, multicast)))
+            self.stride = max(-(-nbytes // step), 1) * step
+            together(group, self._on_device(self._create))
+            self._share(group, self._own, range(self.size), self._map_all)
+            self._probe(group, multicast=0)
+            if multicast:
+                self._try_multicast(group)
+        except BaseException:
+            self.free()
+            raise
+
+    def address(self, rank: int) -> int:
+        return self.base + rank * self.stride
+
+    @property
+    def local(self) -> int:
+        return self.address(self.rank)
+
+    def free(self) -> None:
+        """Peers keep what they have mapped. No kernel of this rank may still use it."""
+        with contextlib.suppress(BackendError, ConfigError), driver.on(self.device):
+            self._cleanup.close()
+
+    def _on_device(self, step: Callable[[], T]) -> Callable[[], T]:
+        def run() -> T:
+            with driver.on(self.device):
+                return step()
+
+        return run
+
+    @property
+    def _handle_type(self) -> Any:
+        kind = "FABRIC" if self._fabric else "POSIX_FILE_DESCRIPTOR"
+        return getattr(driver.api().CUmemAllocationHandleType, f"CU_MEM_HANDLE_TYPE_{kind}")
+
+    def _locate(self, location: Any) -> None:
+        location.type = driver.api().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        location.id = self.device
+
+    def _properties(self) -> Any:
+        properties = driver.api().CUmemAllocationProp()
+        properties.type = driver.api().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = self._handle_type
+        self._locate(properties.location)
+        return properties
+
+    def _multicast_properties(self, nbytes: int) -> Any:
+        properties = driver.api().CUmulticastObjectProp()
+        properties.numDevices = self.size
+        properties.size = nbytes
+        properties.handleTypes = int(self._handle_type)
+        return properties
+
+    def _granularity(self, nbytes: int, multicast: bool) -> int:
+        api = driver.api()
+        with driver.on(self.device):
+            least = api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+            step = call("cuMemGetAllocationGranularity", self._properties(), least)
+            if multicast:
+                least = api.CUmulticastGranularity_flags.CU_MULTICAST_GRANULARITY_MINIMUM
+                properties = self._multicast_properties(nbytes)
+                with contextlib.suppress(BackendError):
+                    step = max(step, call("cuMulticastGetGranularity", properties, least))
+        return int(step)
+
+    def _keep(self, handle: Any) -> Any:
+        self._cleanup.callback(call, "cuMemRelease", handle)
+        return handle
+
+    def _create(self) -> None:
+        self._own = self._keep(call("cuMemCreate", self.stride, self._properties(), 0))
+
+    def _share(
+        self, group: "Group", own: Any, owners: range, use: Callable[[list[Any]], None]
+    ) -> None:
+        """Gives `use` the handle of each of `owners`. `own` is this rank's, if it is one."""
+        with contextlib.ExitStack() as descriptors:
+            exported: int | None = None
+
+            def export() -> bytes | None:
+                nonlocal exported
+                if self.rank not in owners:
+                    return None
+                token = call("cuMemExportToShareableHandle", own, self._handle_type, 0)
+                if self._fabric:
+                    return bytes(token.data)
+                exported = int(token)
+                descriptors.callback(os.close, exported)
+                return None
+
+            tokens: list[Any] = together(group, self._on_device(export))
+            if not self._fabric:
+                try:
+                    tokens = share_fds(group, exported)
+                except OSError as error:
+                    group._check()  # our TimeoutError is an OSError too
+                    raise Unavailable(str(error)) from None
+                for descriptor in set(tokens) - {exported, None}:
+                    descriptors.callback(os.close, descriptor)
+
+            def take(rank: int) -> Any:
+                if rank == self.rank:
+                    return own
+                return self._keep(
+                    call("cuMemImportFromShareableHandle", tokens[rank], self._handle_type)
+                )
+
+            together(group, self._on_device(lambda: use([take(rank) for rank in owners])))
+
+    def _map(self, handles: list[Any]) -> int:
+        nbytes = len(handles) * self.stride
+        base = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
+        self._cleanup.callback(call, "cuMemAddressFree", base, nbytes)
+        access = driver.api().CUmemAccessDesc()
+        access.flags = driver.api().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._locate(access.location)
+        for address, handle in zip(range(base, base + nbytes, self.stride), handles, strict=True):
+            call("cuMemMap", address, self.stride, 0, handle, 0)
+            self._cleanup.callback(call, "cuMemUnmap", address, self.stride)
+            call("cuMemSetAccess", address, self.stride, [access], 1)
+        return base
+
+    def _map_all(self, handles: list[Any]) -> None:
+        self.base = self._map(handles)
+
+    def _probe(self, group: "Group", multicast: int) -> None:
+        """The self-test: a kernel of each rank writes a mark to all, and all look for the marks."""
+        first_mark = 0x70670100 if multicast else 0x70670000
+
+        def write() -> None:
+            module = driver.module(self.device, compiler.Variant(self.size))
+            kernel = call("cuModuleGetFunction", module, b"pg_probe")
+            values = (self.base, self.stride, multicast, self.rank, first_mark + self.rank)
+            types = (ctypes.c_size_t,) * 3 + (ctypes.c_uint,) * 2
+            call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, 0, (values, types), 0)
+            call("cuStreamSynchronize", 0)
+
+        def read() -> None:
+            seen = bytearray(self.size * _PACK_BYTES)
+            call("cuMemcpyDtoH", seen, self.local, len(seen))
+            for rank, pack in enumerate(struct.iter_unpack("4I", seen)):
+                if set(pack) != {first_mark + rank}:
+                    raise BackendError(f"the self-test did not see the store of rank {rank}")
+
+        together(group, self._on_device(write))
+        together(group, self._on_device(read))
+
+    def _try_multicast(self, group: "Group") -> None:
+        """Memory is bound once every device has joined, and stores wait until all is bound."""
+        device = driver.handle(self.device)
+        team: Any = None
+        address = 0
+
+        def create() -> None:
+            nonlocal team
+            if self.rank == 0:
+                team = self._keep(
+                    call("cuMulticastCreate", self._multicast_properties(self.stride))
+                )
+
+        def join(handles: list[Any]) -> None:
+            nonlocal team
+            (team,) = handles
+            call("cuMulticastAddDevice", team, device)
+
+        def bind() -> None:
+            nonlocal address
+            call("cuMulticastBindMem", team, 0, self._own, 0, self.stride, 0)
+            self._cleanup.callback(call, "cuMulticastUnbind", team, device, 0, self.stride)
+            address = self._map([team])
+
+        try:
+            together(group, self._on_device(create))
+            self._share(group, team, range(1), join)
+            together(group, self._on_device(bind))
+            self._probe(group, address)
+            self.multicast = address
+        except Unavailable as why:
+            self.why_no_multicast = str(why)
+
+
+class Bytes:
+    """Device memory for torch to wrap. The tensor keeps this object alive."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+    def tensor(self, device: int, dtype: "torch.dtype", shape: tuple[int, ...]) -> "torch.Tensor":
+        import torch
+
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype, device=f"cuda:{device}")
+        return torch.as_tensor(self, device=f"cuda:{device}").view(dtype).view(shape)

@@ -1,0 +1,211 @@
+"""The NCCL route, through torch's backend."""
+
+import datetime
+import math
+import os
+import socket
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .memory import Bytes
+
+if TYPE_CHECKING:
+    import torch
+
+    from .._group import Group
+
+_LONGEST_TIMEOUT = 365 * 86400.0
+
+
+class Call(NamedTuple):
+    """A checked call on contiguous device memory."""
+
+    what: str
+    op: str
+    dtype: str
+    shape: tuple[int, ...]  # of the input
+    dim: int
+    root: int
+    sizes: list[int]  # of each rank's part along `dim`
+    source: int
+    target: int
+    target_bytes: int
+    stream: int
+
+
+def obstacle() -> str:
+    """Why this process cannot use NCCL; empty if it can."""
+    try:
+        import torch.distributed as dist
+    except ImportError:
+        return "torch is missing"
+    return "" if dist.is_available() and dist.is_nccl_available() else "this torch has no NCCL"
+
+
+def seat(device: int) -> tuple[str, str]:
+    """What NCCL tells ranks apart by."""
+    import torch
+
+    return os.environ.get("NCCL_HOSTID", ""), str(torch.cuda.get_device_properties(device).uuid)
+
+
+def crowding(seats: Iterable[tuple[str, str]]) -> str:
+    seats = list(seats)
+    if len(set(seats)) == len(seats):
+        return ""
+    return "ranks share a GPU, which NCCL accepts only with a different NCCL_HOSTID on each"
+
+
+def stream_of(device: int, address: int) -> Any:
+    """A context in which torch works on that stream."""
+    import torch
+
+    current = torch.cuda.current_stream(device)
+    if current.cuda_stream == address:
+        return torch.cuda.stream(current)
+    if address == 0:
+        return torch.cuda.stream(torch.cuda.default_stream(device))
+    return torch.cuda.stream(torch.cuda.ExternalStream(address, device))
+
+
+def _wrapped_backend(group: "Group", device: int) -> Any:
+    import torch
+    import torch.distributed as dist
+
+    if not isinstance(group._wrapped, dist.ProcessGroup):
+        return None
+    try:
+        backend = group._wrapped._get_backend(torch.device("cuda", device))
+    except RuntimeError:
+        return None
+    return backend if isinstance(backend, dist.ProcessGroupNCCL) else None
+
+
+def _new_store(group: "Group", timeout: datetime.timedelta) -> Any:
+    """Where NCCL's ranks find each other."""
+    import torch.distributed as dist
+
+    if (own := getattr(group._backend, "store", None)) is not None:
+        return dist.PrefixStore("nccl", own)
+    store = None
+    host = "localhost" if group.local_size == group.size else socket.gethostname()
+    if group.rank == 0:
+        store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
+    host, port = group.broadcast_object((host, store.port) if store is not None else None)
+    return store if store is not None else dist.TCPStore(host, port, timeout=timeout)
+
+
+class Nccl:
+    """The wrapped group's NCCL backend, or else one of our own. Making it is collective."""
+
+    def __init__(self, group: "Group", device: int) -> None:
+        import torch
+        import torch.distributed as dist
+
+        self._rank, self._size, self._device = group.rank, group.size, device
+        self._backend = _wrapped_backend(group, device)
+        self._owned = self._backend is None
+        if self._owned:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = datetime.timedelta(seconds=min(group.timeout, _LONGEST_TIMEOUT))
+            store = _new_store(group, options._timeout)
+            with torch.cuda.device(device):
+                self._backend = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+
+    def close(self, finished: bool) -> bool:
+        """False if a kernel of NCCL may never end."""
+        if not self._owned:
+            return finished
+        if finished:
+            self._backend.shutdown()
+        else:
+            self._backend.abort()
+        return True
+
+    def run(self, call: Call) -> None:
+        """Each wait only orders the stream."""
+        import torch
+
+        dtype = getattr(torch, call.dtype)
+        nbytes = math.prod(call.shape) * dtype.itemsize
+        if nbytes == 0 and call.what != "allgatherv":
+            return
+        with stream_of(self._device, call.stream):
+            source = Bytes(call.source, nbytes).tensor(self._device, torch.uint8, (nbytes,))
+            target = Bytes(call.target, call.target_bytes).tensor(
+                self._device, torch.uint8, (call.target_bytes,)
+            )
+            if call.what == "allreduce":
+                self._allreduce(source.view(dtype), target.view(dtype), call)
+            elif call.what == "reduce_scatter":
+                self._reduce_scatter(source.view(dtype), target, call)
+            elif call.what == "broadcast":
+                self._broadcast(source, call.root)
+            elif call.what == "alltoall":
+                source = source.clone() if call.source == call.target else source
+                self._backend.alltoall_base(target, source, [], []).wait()
+            elif call.target_bytes:
+                self._allgather(source, target, call)
+
+    def _options(self, name: str, call: Call) -> Any:
+        import torch.distributed as dist
+
+        options = getattr(dist, name)()
+        options.reduceOp = dist.ReduceOp.AVG if call.op == "avg" else dist.ReduceOp.SUM
+        return options
+
+    def _parts(self, whole: "torch.Tensor", call: Call) -> tuple["torch.Tensor", ...]:
+        """Each rank's part of a flat tensor, as a matrix with a row for each index before `dim`."""
+        rows = whole.view(math.prod(call.shape[: call.dim]), -1)
+        step = rows.shape[1] // sum(call.sizes)
+        return rows.split([length * step for length in call.sizes], dim=1)
+
+    def _broadcast(self, tensor: "torch.Tensor", root: int) -> None:
+        import torch.distributed as dist
+
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._backend.broadcast([tensor], options).wait()
+
+    def _allreduce(self, source: "torch.Tensor", target: "torch.Tensor", call: Call) -> None:
+        if call.source != call.target:
+            target.copy_(source)
+        self._backend.allreduce([target], self._options("AllreduceOptions", call)).wait()
+
+    def _allgather(self, source: "torch.Tensor", target: "torch.Tensor", call: Call) -> None:
+        import torch
+
+        parts = self._parts(target, call)
+        if len(set(call.sizes)) > 1:
+            for root, part in enumerate(parts):
+                if part.numel():
+                    flat = source if root == self._rank else target.new_empty(part.numel())
+                    self._broadcast(flat, root)
+                    part.copy_(flat.view(part.shape))
+        elif len(parts[0]) == 1:
+            self._backend._allgather_base(target, source).wait()
+        else:
+            stacked = torch.empty_like(target)
+            self._backend._allgather_base(stacked, source).wait()
+            rows = len(parts[0])
+            target.view(rows, self._size, -1).copy_(
+                stacked.view(self._size, rows, -1).transpose(0, 1)
+            )
+
+    def _reduce_scatter(self, source: "torch.Tensor", target: "torch.Tensor", call: Call) -> None:
+        import torch
+
+        parts = self._parts(source, call)
+        if len(set(call.sizes)) == 1:
+            stacked = source if len(parts[0]) == 1 else torch.stack(parts).view(-1)
+            options = self._options("ReduceScatterOptions", call)
+            self._backend._reduce_scatter_base(target.view(source.dtype), stacked, options).wait()
+            return
+        for root, part in enumerate(parts):
+            if part.numel():
+                flat = part.clone(memory_format=torch.contiguous_format).view(-1)
+                options = self._options("ReduceOptions", call)
+                options.rootRank = root
+                self._backend.reduce([flat], options).wait()
+                if root == self._rank:
+                    target.copy_(flat.view(torch.uint8))

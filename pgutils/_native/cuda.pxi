@@ -1,0 +1,217 @@
+# The core's CUDA routes, for pgutils._cuda, which sets them up.
+
+cdef extern from "cuda/routes.h" namespace "pgcore::cuda" nogil:
+    const size_t kMaxPeers, kMaxWorkers, kWorkspaceBytes, kStagingOffset, kStagingBytes
+    const size_t kMnnvlStages, kSentinel
+
+    ctypedef void* CudaModule "pgcore::cuda::Module"
+
+    cdef enum class Request:
+        SetUp, Load, Mnnvl, Nccl, Epilogue
+
+    cdef cppclass Status:
+        pass
+
+    cdef cppclass Peers:
+        char* base
+        uint64_t stride
+
+    cdef cppclass Variant:
+        DType dtype
+        cbool fused
+
+    cdef cppclass Hardware:
+        int device
+        int multiprocessors
+        cbool dependent_launch
+        Peers workspace
+        Status* status
+
+    cdef cppclass Means:
+        string no_kernels, no_nccl
+        cbool local_kernels, reproducible
+        size_t oneshot_max, fused_oneshot_max, nccl_min
+
+    cdef cppclass UserBuffer:
+        const byte* data
+        size_t bytes
+        vector[uint64_t] address_at
+
+    cdef cppclass MnnvlBuffer:
+        Peers peers
+        char* multicast
+        unsigned* state
+        size_t half_bytes
+        cbool collect, dependent_launch
+        uint64_t number
+
+    cdef cppclass Launcher:
+        void load(Variant, CudaModule) except +set_python_error
+        void add_user_buffer(const UserBuffer&) except +set_python_error
+        void remove_user_buffer(const byte*)
+
+    cdef cppclass NativeRoutes "pgcore::cuda::Routes":
+        void configure(const Hardware&) except +set_python_error
+        void settle(const Means&) except +set_python_error
+        void set_mnnvl(const MnnvlBuffer&)
+        Launcher& launcher()
+        const void* graphs()
+        cbool finished()
+
+    Variant variant(const Call&)
+
+cdef extern from "core/rules.h" namespace "pgcore" nogil:
+    int64_t part_length(const Call&, int rank, int size)
+
+cdef extern from "cuda_upcall.h" namespace "pgcore::python":
+    NativeRoutes* cuda_routes(NativeGroup&)
+    void attach_cuda(NativeGroup&, void* group, int (*serve)(void*, Request, const Call*) except -1)
+    void use_mnnvl(Call&, const MnnvlBuffer*)
+
+CUDA_LIMITS = {
+    "peers": kMaxPeers,
+    "workers": kMaxWorkers,
+    "workspace_bytes": kWorkspaceBytes,
+    "staging_offset": kStagingOffset,
+    "staging_bytes": kStagingBytes,
+    "status_bytes": sizeof(Status),
+    "mnnvl_stages": kMnnvlStages,
+    "sentinel": kSentinel,
+}
+
+
+cdef MnnvlBuffer to_mnnvl(tuple described) except *:
+    cdef MnnvlBuffer buffer
+    cdef uintptr_t base, multicast, state
+    base, buffer.peers.stride, multicast, state, buffer.half_bytes, buffer.number = described
+    buffer.peers.base = <char*>base
+    buffer.multicast = <char*>multicast
+    buffer.state = <unsigned*>state
+    return buffer
+
+
+@cython.final
+cdef class CudaRoutes:
+    """What set-up tells the core. Addresses are integers."""
+
+    cdef Group group
+    cdef NativeRoutes* native
+
+    def __cinit__(self, Group group not None):
+        self.group = group
+        self.native = cuda_routes(group.native[0])
+
+    def configure(
+        self, int device, int multiprocessors, bint dependent_launch, uintptr_t base,
+        size_t stride, uintptr_t status
+    ):
+        cdef Hardware hardware
+        hardware.device = device
+        hardware.multiprocessors = multiprocessors
+        hardware.dependent_launch = dependent_launch
+        hardware.workspace.base = <char*>base
+        hardware.workspace.stride = stride
+        hardware.status = <Status*>status
+        with nogil:
+            self.native.configure(hardware)
+
+    def settle(
+        self, str no_kernels, str no_nccl, bint local_kernels, bint reproducible,
+        size_t oneshot_max, size_t fused_oneshot_max, size_t nccl_min
+    ):
+        cdef Means means
+        means.no_kernels = to_text(no_kernels)
+        means.no_nccl = to_text(no_nccl)
+        means.local_kernels = local_kernels
+        means.reproducible = reproducible
+        means.oneshot_max = oneshot_max
+        means.fused_oneshot_max = fused_oneshot_max
+        means.nccl_min = nccl_min
+        self.native.settle(means)
+
+    def load(self, dtype, bint fused, uintptr_t module):
+        cdef Variant which
+        if dtype is not None:
+            which.dtype = <DType><int>dtype_numbers[dtype]
+        which.fused = fused
+        with nogil:
+            self.native.launcher().load(which, <CudaModule>module)
+
+    def add_user_buffer(self, uintptr_t address, size_t nbytes, list address_at):
+        cdef UserBuffer buffer
+        buffer.data = <byte*>address
+        buffer.bytes = nbytes
+        buffer.address_at = address_at
+        self.native.launcher().add_user_buffer(buffer)
+
+    def remove_user_buffer(self, uintptr_t address):
+        self.native.launcher().remove_user_buffer(<byte*>address)
+
+    def set_mnnvl(self, tuple buffer):
+        self.native.set_mnnvl(to_mnnvl(buffer))
+
+    def finished(self):
+        """Whether closing the group saw all its device work end well."""
+        return self.native.finished()
+
+    def graph_counter(self):
+        """The address of an int that counts the live graphs with this group's calls, or 0."""
+        return <uintptr_t>self.native.graphs()
+
+    def mnnvl_allreduce(self, x, out, tuple buffer, bint dependent_launch, tuple fusion=None):
+        """Without `out`, the sums stay in the buffer. `fusion` is (residual, weight, eps, normed)."""
+        cdef Call call
+        cdef MnnvlBuffer mnnvl = to_mnnvl(buffer)
+        call.what = Collective.AllReduce
+        call.transfer = Transfer.Mnnvl
+        call.interrupt = check_signals
+        mnnvl.collect = out is not None
+        mnnvl.dependent_launch = dependent_launch
+        use_mnnvl(call, &mnnvl)
+        if torch is None:
+            load_torch()
+        try:
+            x = operand(x, "the input", NULL, &call.input)
+            describe_tensor(x if out is None else out, &call.out)
+            if fusion is not None:
+                residual, weight, eps, normed = fusion
+                _kept = describe_fusion(&call, x, None, residual, weight, None, eps, normed)
+            call.stream = current_stream(call.input.device)
+        except Exception as error:
+            refuse_call(self.group, &call, None, error)
+            raise
+        with nogil:
+            self.group.native.run(call)
+
+
+cdef int serve_cuda(void* owner, Request request, const Call* call) except -1:
+    """Answers a request of the core, on the thread of the call that needs it."""
+    from .. import _cuda
+
+    cdef Group group = <Group>owner
+    cdef const Fusion* fusion = &call.fusion
+    routes = _cuda.routes_of(group)
+    dtype = DTYPES[<int>call.input.dtype]
+    if request == Request.SetUp:
+        routes.set_up(call.input.device)
+    elif request == Request.Load:
+        routes.load(None if variant(call[0]).dtype == DType.UInt8 else dtype, fusion.hidden != 0)
+    elif request == Request.Mnnvl:
+        routes.make_own_mnnvl()
+    elif request == Request.Nccl:
+        sizes = []
+        if call.what != Collective.AllReduce and call.what != Collective.Broadcast:
+            sizes = [part_length(call[0], rank, group.size) for rank in range(group.size)]
+        routes.run_nccl(_cuda.NcclCall(
+            name(call.what).decode(), name(call.op).decode(), dtype, tuple(shape_of(&call.input)),
+            call.dim, call.root, sizes, <uintptr_t>call.input.data, <uintptr_t>call.out.data,
+            call.out.bytes(), <uintptr_t>call.stream,
+        ))
+    else:
+        _cuda.Epilogue(
+            call.input.device, <uintptr_t>call.stream, dtype, call.input.count() // fusion.hidden,
+            fusion.hidden, <uintptr_t>call.out.data, <uintptr_t>fusion.bias,
+            <uintptr_t>fusion.residual, <uintptr_t>fusion.weight, <uintptr_t>fusion.scale,
+            <uintptr_t>fusion.normed, fusion.eps,
+        ).apply()
+    return 0

@@ -1,0 +1,26 @@
+// How the core's CUDA routes reach Python.
+#pragma once
+
+#include "core/group.h"
+#include "cuda/routes.h"
+#include "upcalls.h"
+
+namespace pgcore::python {
+
+inline cuda::Routes* cuda_routes(Group& group) {
+  return static_cast<cuda::Routes*>(&group.devices());
+}
+
+// `owner` is borrowed: before it goes, attach a null one.
+inline void attach_cuda(Group& group, void* owner,
+                        int (*serve)(void*, cuda::Request, const Call*)) {
+  cuda_routes(group)->attach([=](cuda::Request request, const Call& call) {
+    if (!owner) fail(ErrorKind::Other, "the group's Python object is gone: keep it alive");
+    Gil gil;
+    if (serve(owner, request, &call) < 0) throw_python_error();
+  });
+}
+
+inline void use_mnnvl(Call& call, const cuda::MnnvlBuffer* buffer) { call.mnnvl = buffer; }
+
+}  // namespace pgcore::python

@@ -1,0 +1,135 @@
+// Turns calls into launches of the kernels. It decides nothing that ranks could disagree on: every
+// grid follows from the call's signature and from numbers that are equal on all ranks.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "core/call.h"
+#include "core/signature.h"
+#include "cuda/driver.h"
+#include "cuda/spans.h"
+
+namespace pgcore::cuda {
+
+enum class Kernel { OneShot, TwoShot, Stream, Pull, Mnnvl, ReduceScatter, Local, Exchange };
+inline constexpr const char* kKernelNames[] = {"pg_oneshot", "pg_twoshot", "pg_stream",
+                                               "pg_pull",    "pg_mnnvl",   "pg_reduce_scatter",
+                                               "pg_local",   "pg_exchange"};
+
+// Which compiled module holds a kernel. The one that only moves bytes has UInt8.
+struct Variant {
+  DType dtype = DType::UInt8;
+  bool fused = false;
+};
+
+// What set-up found. Python owns the memory, and keeps it while any kernel can use it.
+struct Hardware {
+  int device = kHost;
+  int multiprocessors = 0;  // this rank's share of them
+  bool dependent_launch = false;
+  Peers workspace = {};  // null without peer memory
+  Status* status = nullptr;
+};
+
+// A Group.empty buffer.
+struct UserBuffer {
+  const std::byte* data;
+  std::size_t bytes;
+  std::vector<std::uint64_t> address_at;  // where each rank has mapped this rank's
+};
+
+struct MnnvlBuffer {
+  Peers peers = {};
+  char* multicast = nullptr;
+  u32* state = nullptr;
+  std::size_t half_bytes = 0;
+  bool collect = true;
+  bool dependent_launch = true;
+  std::uint64_t number = 0;  // tells a group's buffers apart, alike on all ranks
+};
+
+// What the kernels of one call compare, and how long they wait.
+struct Ticket {
+  std::uint64_t digest;
+  Summary summary;
+  double timeout;
+};
+
+class Launcher {
+ public:
+  // Prepares the workspace. No peer may use it before every rank has returned from this.
+  Launcher(int rank, int size, const Hardware& hardware);
+  Launcher(const Launcher&) = delete;
+  ~Launcher();
+
+  const Hardware& hardware() const { return hardware_; }
+
+  bool loaded(Variant variant) const { return modules_[index(variant)].loaded; }
+  void load(Variant variant, Module module);
+
+  // The first must be the staging area of the workspace.
+  void add_user_buffer(const UserBuffer& buffer) { user_buffers_.push_back(buffer); }
+  void remove_user_buffer(const std::byte* data);
+
+  // Puts `stream` behind the group's earlier work. Call it before each call's launches.
+  void follow(Stream stream, const Capture& capture);
+  // The stream of the last call outside a graph, and how many graphs with our kernels exist. The
+  // counter is never freed, and is null until the first capture.
+  Stream last_stream() const { return eager_stream_; }
+  const std::atomic<int>* graphs() const { return graphs_; }
+
+  // The most bytes that one launch takes.
+  std::size_t oneshot_capacity() const;
+  std::size_t twoshot_capacity() const;
+
+  // These take any size, in several launches where it needs them.
+  void oneshot(const Call& call, const Ticket& ticket);
+  void twoshot(const Call& call, const Ticket& ticket);
+  void pull(const Call& call, const Ticket& ticket);
+  void mnnvl(const Call& call, const Ticket& ticket, const MnnvlBuffer& buffer);
+  // These are one launch.
+  void stream(const Call& call, const Ticket& ticket);
+  void parts(const Call& call, const Ticket& ticket);
+  // Writes the call's outputs from a finished sum. It involves no peer.
+  void local(const Call& call, const std::byte* sum);
+
+  // The packs in the longest part, or in all for an all-reduce. It must not pass kMaxPacks.
+  static std::size_t packs(const Call& call, int size);
+  // Whether a buffer has room for one token of each rank.
+  bool mnnvl_fits(const Call& call, const MnnvlBuffer& buffer) const;
+
+ private:
+  struct Grid {
+    u32 workers, threads;
+  };
+
+  static int index(Variant variant);
+  Team team(const Ticket& ticket) const;
+  ReduceArgs reduce_args(const Call& call, const Ticket& ticket, std::size_t start,
+                         std::size_t bytes) const;
+  template <class Launch>
+  void in_pieces(const Call& call, const Ticket& ticket, std::size_t most_packs, Launch launch);
+  Grid lamport_grid(const ReduceArgs& args, u32 grain) const;
+  Grid stream_grid(ReduceArgs& args) const;
+  u32 chunk_for(std::size_t packs, u32 unit, u32 ranks) const;
+  void launch(Kernel kernel, const Call& call, u32 blocks, u32 threads, void* args);
+  void order(Stream earlier, Stream later);
+
+  const int rank_, size_;
+  const Hardware hardware_;
+  const u32 max_workers_;
+  struct {
+    bool loaded;
+    Function kernels[std::size(kKernelNames)];
+  } modules_[7] = {};
+  std::vector<UserBuffer> user_buffers_;
+
+  Event event_ = nullptr;
+  bool used_ = false;
+  Stream eager_stream_ = nullptr, captured_stream_ = nullptr;
+  std::uint64_t capture_id_ = 0;
+  std::atomic<int>* graphs_ = nullptr;
+};
+
+}  // namespace pgcore::cuda

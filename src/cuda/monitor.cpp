@@ -1,0 +1,123 @@
+#include "cuda/monitor.h"
+
+#include <map>
+
+namespace pgcore::cuda {
+namespace {
+
+std::vector<int> ranks_in(u32 mask) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < kMaxPeers; ++rank) {
+    if (mask >> rank & 1) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Summary summary_of(const Greeting& greeting) { return {greeting.summary[0], greeting.summary[1]}; }
+
+}  // namespace
+
+Monitor::Monitor(Health& health, Status& status)
+    : health_(health), status_(status), thread_(start_thread([this] { watch(); })) {}
+
+void Monitor::stop() {
+  if (!thread_.joinable()) return;
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+  // A graph may be replayed after all ranks have closed the group.
+  __atomic_store_n(&status_.gone, 0, __ATOMIC_RELAXED);
+}
+
+void Monitor::check_and_warn() {
+  if (!failed() || health_.broken()) return;
+  pass_on();
+  health_.wire().warn(health_.failure().what(), false);
+}
+
+void Monitor::watch() {
+  constexpr std::chrono::milliseconds kTick(25);
+  const Topology& topology = health_.topology();
+  std::unique_lock lock(mutex_);
+  while (!wake_.wait_for(lock, kTick, [&] { return stopping_; })) {
+    check_and_warn();
+    if (health_.broken()) return abort();
+    // A rank may leave once it has done its part. Only a kernel knows whether it is still needed.
+    u32 gone = 0;
+    for (int rank = 0; rank < topology.size; ++rank) {
+      if (rank != topology.rank && health_.gone(rank)) gone |= 1u << rank;
+    }
+    __atomic_store_n(&status_.gone, gone, __ATOMIC_RELAXED);
+  }
+}
+
+// The ranks that had not begun the launch that failed.
+std::vector<int> Monitor::absent() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < health_.topology().size; ++rank) {
+    if ((status_.greetings[rank].signature ^ status_.epoch) & kEpochMask) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Error Monitor::mismatch() const {
+  const int size = health_.topology().size;
+  std::map<u64, std::vector<int>> by_signature;
+  for (int rank = 0; rank < size; ++rank) {
+    by_signature[status_.greetings[rank].signature].push_back(rank);
+  }
+  std::vector<std::vector<int>> parties;
+  for (const auto& entry : by_signature) parties.push_back(entry.second);
+  std::sort(parties.begin(), parties.end(), [](const auto& a, const auto& b) {
+    return a.size() != b.size() ? a.size() > b.size() : a < b;
+  });
+
+  std::string text = cat("ranks disagree on a CUDA call of group \"", health_.name(), "\"");
+  std::vector<int> at_fault;
+  const bool tie = parties.size() < 2 || parties[0].size() == parties[1].size();
+  for (const std::vector<int>& party : parties) {
+    text += cat("\n  ", name_ranks(party), ": ", describe(summary_of(status_.greetings[party[0]])));
+    if (tie || &party != &parties[0]) at_fault.insert(at_fault.end(), party.begin(), party.end());
+  }
+  std::sort(at_fault.begin(), at_fault.end());
+  text +=
+      "\nShapes, dims, sizes, algorithms and fusions must match too. The call had already returned "
+      "when its kernels found this, so its outputs are undefined.";
+  return Error(ErrorKind::Mismatch, text, at_fault);
+}
+
+void Monitor::pass_on() {
+  if (health_.broken()) return;
+  const std::string during =
+      cat("a CUDA kernel for ", describe(summary_of(status_.greetings[health_.topology().rank])));
+  switch (status_.failure) {
+    case kMismatch:
+      return health_.fail(mismatch());
+    case kPeerGone:
+      return health_.fail(
+          health_.peer_error(ranks_in(__atomic_load_n(&status_.gone, __ATOMIC_RELAXED)), during));
+    case kTimeout: {
+      const std::vector<int> late = absent();
+      const double seconds = status_.timeout_ns * 1e-9;
+      if (!late.empty()) return health_.fail(health_.timeout_error(late, during, seconds));
+      return health_.fail(Error(
+          ErrorKind::Timeout,
+          cat(during, " did not finish in ", seconds, " s, although every rank began it. Other ",
+              "kernels may have kept some of its blocks from running.", health_.last_calls())));
+    }
+    case kOverlap:
+      return health_.fail(Error(
+          ErrorKind::Other,
+          cat("two CUDA calls of group \"", health_.name(), "\" ran at the same time on rank ",
+              health_.topology().rank, ". Order a graph's replay with the group's other calls: ",
+              "use one stream, or Stream.wait_stream."),
+          {health_.topology().rank}));
+    default:
+      return health_.fail(Error(ErrorKind::Other, cat(during, " was aborted")));
+  }
+}
+
+}  // namespace pgcore::cuda

@@ -1,0 +1,46 @@
+// Carries failures both ways between a group and its kernels, which can only read and write a page
+// of host memory.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "cuda/spans.h"
+#include "shm/health.h"
+
+namespace pgcore::cuda {
+
+class Monitor {
+ public:
+  // Starts a thread that watches the peers while the caller is busy, or waits inside CUDA.
+  Monitor(Health& health, Status& status);
+  ~Monitor() { stop(); }
+
+  // Breaks the group if a kernel has failed.
+  void check() {
+    if (failed()) pass_on();
+  }
+  // The same, where no call is about to raise the error, and perhaps none ever will.
+  void check_and_warn();
+  // Ends every wait of this rank's kernels, now and later.
+  void abort() { __atomic_store_n(&status_.abort, 1, __ATOMIC_RELAXED); }
+  // Afterwards only its deadline ends a kernel's wait, unless it was aborted.
+  void stop();
+
+ private:
+  bool failed() const { return __atomic_load_n(&status_.failure, __ATOMIC_ACQUIRE); }
+  void watch();
+  void pass_on();
+  Error mismatch() const;
+  std::vector<int> absent() const;
+
+  Health& health_;
+  Status& status_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace pgcore::cuda

@@ -1,0 +1,187 @@
+"""The kernels against plain torch, bit for bit."""
+
+import itertools
+
+import pytest
+import torch
+from gpu_reference import FLOATS, assert_same, bits, draw, inputs, shifted, total
+
+# Around a pack, a warp's run, and each kernel's capacity.
+COUNTS = (0, 1, 7, 8, 255, 257, 4096, 100_003, 1_500_001, 9_000_005)
+
+
+def allreduce_sizes(world):
+    for seed, (dtype, count) in enumerate(itertools.product(FLOATS, COUNTS)):
+        parts = inputs(world, (count,), dtype, seed)
+        for turn, (op, algorithm) in enumerate(
+            itertools.product(("sum", "avg"), (None, "oneshot", "twoshot"))
+        ):
+            note = f"{op} of {count} {dtype} by {algorithm}"
+            # Ranks differ in alignment, and in whether they work in place.
+            x, intact = shifted(parts[world.rank], (world.rank + seed) % 3 == 0)
+            if (world.rank + turn) % 2:
+                out = world.allreduce(x, op, algorithm=algorithm)
+            else:
+                out, intact = shifted(torch.zeros_like(x), turn // 2 % 2)
+                world.allreduce(x, op, out=out, algorithm=algorithm)
+                assert_same(x, parts[world.rank], note)
+            assert_same(out, total(parts, op), note)
+            assert intact(), note
+    world.synchronize()
+    return world.explain("allreduce", torch.ones(8, device="cuda"))
+
+
+def test_allreduce_at_every_size_and_alignment(gpus):
+    assert all("CUDA kernel" in route for route in gpus.run(allreduce_sizes))
+
+
+def special_values(world):
+    patterns = torch.arange(-(2**15), 2**15, device="cuda").to(torch.int16)
+    ones = torch.full((4096,), -1, dtype=torch.int16, device="cuda")  # the sentinel
+    for dtype in FLOATS:
+        edge = torch.tensor([-0.0, 0.0, torch.inf, -torch.finfo(dtype).tiny / 2], dtype=dtype)
+        parts = []
+        for rank in range(world.size):
+            edge[2] *= -1
+            noise = patterns.roll(rank * 12345).repeat_interleave(2)
+            same = torch.cat([patterns, patterns.repeat_interleave(2), ones])
+            parts.append(torch.cat([edge.cuda(), noise.view(dtype), same.view(dtype)]))
+        for repeats, algorithm, op in itertools.product(
+            (1, 8), ("oneshot", "twoshot"), ("sum", "avg")
+        ):
+            x = parts[world.rank].repeat(repeats)
+            on_cpu = world.allreduce(x.cpu(), op)
+            world.allreduce(x, op, algorithm=algorithm)
+            assert_same(x, total(parts, op).repeat(repeats), f"{dtype} {algorithm} {op}")
+            assert_same(x.cpu(), on_cpu, "against the CPU")
+        assert_same(world.allgather(parts[world.rank]), torch.cat(parts), "moved bits")
+    world.synchronize()
+
+
+def test_every_bit_pattern_gives_the_bits_of_the_cpu(gpus):
+    gpus.run(special_values)
+
+
+def uneven(size, seed):
+    return [[0, 1, 5, 1000, 2][(rank + seed) % 5] for rank in range(size)]
+
+
+def gathers(world):
+    rank = world.rank
+    shapes = ((0, 3), (1,), (3, 5, 7), (4, 8, 64), (2, 1_200_001), (6_000_000,))
+    for seed, (dtype, shape) in enumerate(itertools.product((torch.uint8, torch.float32), shapes)):
+        parts = inputs(world, shape, dtype, seed)
+        for dim in range(len(shape)):
+            expected = torch.cat(parts, dim)
+            out, intact = shifted(torch.zeros_like(expected), (rank + seed) % 2)
+            world.allgather(shifted(parts[rank], rank % 2)[0], dim=dim, out=out)
+            assert_same(out, expected, f"{shape} along {dim}")
+            assert intact()
+    for seed, dim in itertools.product(range(3), range(2)):
+        sizes = uneven(world.size, seed)
+        parts = [
+            draw((n, 33) if dim == 0 else (33, n), torch.float16, n + r)
+            for r, n in enumerate(sizes)
+        ]
+        assert_same(world.allgatherv(parts[rank], sizes, dim=dim).data, torch.cat(parts, dim))
+    parts = inputs(world, (300_001,), torch.bfloat16)
+    whole = torch.zeros(world.size, 300_001, dtype=torch.bfloat16, device="cuda")
+    world.allgather(whole[rank].copy_(parts[rank]), out=whole.view(-1))
+    assert_same(whole, torch.stack(parts), "from its own slice")
+    world.synchronize()
+
+
+def test_allgather_along_every_dim(gpus):
+    gpus.run(gathers)
+
+
+def scatters(world):
+    rank, size = world.rank, world.size
+    shapes = ((0, size), (size, 3 * size, 5 * size), (size, 64 * size), (size * 1_000_003,))
+    for seed, (dtype, shape) in enumerate(itertools.product(FLOATS, shapes)):
+        parts = inputs(world, shape, dtype, seed)
+        for dim, op in itertools.product(range(len(shape)), ("sum", "avg")):
+            expected = total(parts, op).tensor_split(size, dim)[rank]
+            out, intact = shifted(torch.zeros_like(expected), (rank + seed) % 2)
+            world.reduce_scatter(shifted(parts[rank], rank % 2)[0], op, dim=dim, out=out)
+            assert_same(out, expected, f"{op} of {shape} along {dim}")
+            assert intact()
+    for seed in range(3):
+        sizes = uneven(size, seed)
+        parts = inputs(world, (7, sum(sizes), 3), torch.bfloat16, seed)
+        result = world.reduce_scatter(parts[rank], dim=1, sizes=sizes)
+        assert_same(result, total(parts).split(sizes, 1)[rank])
+    parts = inputs(world, (size, 300_000), torch.float32)
+    x = parts[rank].clone()
+    world.reduce_scatter(x, out=x[rank : rank + 1])
+    assert_same(x[rank], total(parts)[rank], "into its own slice")
+    world.synchronize()
+
+
+def test_reduce_scatter_along_every_dim(gpus):
+    gpus.run(scatters)
+
+
+def exchanges(world):
+    rank, size = world.rank, world.size
+    for count in (0, 1, 33, 2_000_001):
+        parts = inputs(world, (size, count), torch.int16, count)
+        expected = torch.stack([part[rank] for part in parts])
+        assert_same(world.alltoall(parts[rank]), expected)
+        x = parts[rank].clone()
+        assert_same(world.alltoall(x, out=x), expected, "in place")
+        assert_same(world.broadcast(parts[rank].clone(), size - 1), parts[-1])
+    world.synchronize()
+
+
+def test_alltoall_and_broadcast(gpus):
+    gpus.run(exchanges)
+
+
+def staged_calls(world):
+    rank = world.rank
+    parts = inputs(world, (world.size, 5), torch.int64)
+    assert "staged" in world.explain("allreduce", parts[rank])
+    assert_same(world.allreduce(parts[rank].clone(), "max"), torch.stack(parts).amax(0))
+    assert_same(world.allgatherv(parts[rank][: rank + 1]).data[-world.size :], parts[-1])
+    floats = inputs(world, (6, 10), torch.float32)
+    x = floats[rank].clone()
+    world.allreduce(x[:, ::2])
+    assert_same(x[:, ::2], total(floats)[:, ::2])
+    assert_same(x[:, 1::2], floats[rank][:, 1::2])
+    with pytest.raises(ValueError, match="NCCL"):
+        world.allreduce(parts[rank], algorithm="nccl")
+    assert world.allreduce(x, async_op=True).wait() is x
+    world.synchronize()
+
+
+def test_other_calls_are_staged(gpus):
+    gpus.run(staged_calls)
+
+
+def one_gibibyte(world):
+    x = torch.ones(2**29, dtype=torch.bfloat16, device="cuda")
+    world.allreduce(x[:8].clone())  # loads the module, which all groups share
+    world.synchronize()
+    world.barrier()
+    before, _ = torch.cuda.mem_get_info()
+    with world.split(0) as group:
+        group.allreduce(x)
+        group.synchronize()
+        group.barrier()
+        during, _ = torch.cuda.mem_get_info()
+        group.barrier()
+    world.barrier()
+    after, _ = torch.cuda.mem_get_info()
+    world.barrier()
+    assert bits(x).min() == bits(x).max() and x[0] == world.size
+    sharers = -(-world.size // torch.cuda.device_count())
+    del x
+    torch.cuda.empty_cache()
+    return (before - during) / sharers, (during - after) / sharers
+
+
+def test_a_large_call_needs_a_fixed_workspace(two_gpus):
+    for taken, change_at_close in two_gpus.run(one_gibibyte):
+        assert 0 < taken <= 64 << 20
+        assert change_at_close <= -taken / 2
