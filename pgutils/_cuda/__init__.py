@@ -31,9 +31,7 @@ def routes_on(group: "Group", device: "torch.device") -> Routes:
     import torch
 
     if torch.cuda.is_current_stream_capturing():
-        raise Error(
-            "peer memory cannot be allocated in a CUDA graph: do it before the capture"
-        )
+        raise Error("peer memory cannot be allocated in a CUDA graph: do it before the capture")
     index = torch.cuda.current_device() if device.index is None else device.index
     routes, problem = routes_of(group), None
     if index >= torch.cuda.device_count():

@@ -28,7 +28,8 @@ class Unavailable(Exception):
 
 def together(group: "Group", step: Callable[[], T]) -> list[T]:
     """Every rank's result of a local step."""
-    result, problem = None, None
+    result: Any = None
+    problem = None
     try:
         result = step()
     except (BackendError, ConfigError, OSError) as error:
@@ -143,7 +144,7 @@ class PeerMemory:
                 if self._fabric:
                     return bytes(token.data)
                 exported = int(token)
-                descriptors.callback(os.close, exported)
+                descriptors.callback(os.close, int(token))
                 return None
 
             tokens: list[Any] = together(group, self._on_device(export))

@@ -159,7 +159,7 @@ cdef class CudaRoutes:
         return <uintptr_t>self.native.graphs()
 
     def mnnvl_allreduce(self, x, out, tuple buffer, bint dependent_launch, tuple fusion=None):
-        """Without `out`, the sums stay in the buffer. `fusion` is (residual, weight, eps, normed)."""
+        """Without `out`, sums stay in the buffer. `fusion` is (residual, weight, eps, normed)."""
         cdef Call call
         cdef MnnvlBuffer mnnvl = to_mnnvl(buffer)
         call.what = Collective.AllReduce
