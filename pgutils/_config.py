@@ -80,6 +80,13 @@ def host_id() -> str | None:
     return _text("PGUTILS_HOST_ID")
 
 
+def world_size() -> int | None:
+    text = _text("WORLD_SIZE")
+    if text is not None and not (text.isdecimal() and int(text) > 0):
+        raise _invalid("WORLD_SIZE", "the number of ranks")
+    return None if text is None else int(text)
+
+
 def profile() -> str | None:
     return _text("PGUTILS_PROFILE")
 
