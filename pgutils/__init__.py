@@ -36,6 +36,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from . import cost as cost
     from . import testing as testing
 else:
 

@@ -1,17 +1,23 @@
 """`pgutils tune`: stores a profile, measured on this machine or fitted to a file."""
 
 import argparse
+import contextlib
 import json
+import math
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+from .. import Group, _config, init
 from ..cost import _model, _profile, _tables
+from ..cost._csv import parse_size
 from ..cost._profile import COLLECTIVES, Profile, collective_named, slug
 from ..cost._samples import Given
 
 _FORMAT = 1
 _MOST_NOTES = 10
+_MOST_DEFAULT_RANKS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="store the profile under this name (default: the hardware's)")
     add("--output", type=Path, metavar="PATH", help="write to this file or folder, not the cache")
     add("--json", action="store_true", help="print JSON")
+
+    add = parser.add_argument_group("measuring").add_argument
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
+    add("-e", "--maxbytes", default="64M", metavar="SIZE", help="largest size (default: 64M)")
+    add("--time", type=float, default=0.05, help="seconds a route and size (default: 0.05)")
+    add("-G", "--cudagraph", type=int, default=0, metavar="N", help="time N launches of a graph")
+    add("--mps", action="store_true", help="with --ranks: start MPS, for ranks that share a GPU")
+    add("--launched", action="store_true", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("fitting a file").add_argument
     add(
@@ -52,8 +66,55 @@ def _collective(text: str) -> str:
 def run(args: argparse.Namespace) -> int:
     if args.name is not None and not slug(args.name):
         raise ValueError(f"--name {args.name!r} needs a letter or a digit")
-    _store(_fitted(args), args)
+    if args.files:
+        _store(_fitted(args), args)
+        return 0
+    _check_measuring(args)
+    if args.ranks and not args.launched:
+        return _launch(args, args.ranks)
+    world = init()
+    if world.backend == "single" and not args.launched:
+        if args.device == "cuda":
+            raise ValueError("--device cuda needs a launcher, or --ranks with the number of GPUs")
+        return _launch(args, max(2, min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_RANKS)))
+    if world.size < 2:
+        raise ValueError("one rank has nothing to measure: start two or more")
+    _measure(world, args)
     return 0
+
+
+def _check_measuring(args: argparse.Namespace) -> None:
+    if args.hardware or args.ranks_per_host:
+        raise ValueError("--hardware and --ranks-per-host describe a file: they need --from")
+    if args.ranks == 1:
+        raise ValueError("one rank has nothing to measure: give --ranks 2 or more")
+    if args.device != "cuda" and (args.cudagraph or args.mps):
+        raise ValueError("-G and --mps need --device cuda")
+    if not 0 < args.time < math.inf or args.cudagraph < 0 or parse_size(args.maxbytes) < 1024:
+        raise ValueError("--time must be positive, -G not negative, and --maxbytes 1K or more")
+    if args.output and not args.output.parent.is_dir():
+        raise ValueError(f"cannot write {args.output}: its folder does not exist")
+
+
+def _launch(args: argparse.Namespace, ranks: int) -> int:
+    from .._bench import mps
+    from .._launch import launch
+
+    command = [sys.executable, "-m", "pgutils", "tune", "--launched", *args.argv[1:]]
+    with contextlib.ExitStack() as stack:
+        env = stack.enter_context(mps.daemon()) if args.mps else {}
+        return launch(command, ranks, _config.switch() or "c10d", env)
+
+
+def _measure(world: Group, args: argparse.Namespace) -> None:
+    from .._bench.case import Method
+    from ..cost import _measure
+
+    method = Method(seconds=args.time, batches=5, graph_launches=args.cudagraph)
+    collectives = [args.collective] if args.collective else COLLECTIVES
+    profile = _measure.profile(world, args.device, collectives, parse_size(args.maxbytes), method)
+    if world.rank == 0:
+        _store([replace(profile, credit=args.credit)], args)
 
 
 def _fitted(args: argparse.Namespace) -> list[Profile]:

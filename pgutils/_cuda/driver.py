@@ -38,6 +38,10 @@ def attribute(device: int, name: str) -> int:
         return 0
 
 
+def name(device: int) -> str:
+    return call("cuDeviceGetName", 256, handle(device)).partition(b"\0")[0].decode()
+
+
 def arch(device: int) -> int:
     major, minor = (attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     return 10 * major + minor

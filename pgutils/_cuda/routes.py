@@ -2,10 +2,10 @@
 
 import collections
 import ctypes
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _config, _launcher, _registry, _thresholds
-from .._errors import BackendError
+from .._errors import BackendError, ConfigError
 from .._native import core
 from . import compiler, driver, nccl
 from .buffers import Buffers, retire
@@ -27,6 +27,7 @@ def _ranks_on_this_host() -> int:
 
 class Gpu(NamedTuple):
     uuid: bytes
+    name: str
     arch: int
     multiprocessors: int
     fabric: bool
@@ -37,6 +38,7 @@ class Gpu(NamedTuple):
     def of(cls, device: int, group: "Group") -> "Gpu":
         return cls(
             bytes(driver.call("cuDeviceGetUuid", driver.handle(device)).bytes),
+            driver.name(device),
             driver.arch(device),
             driver.attribute(device, "MULTIPROCESSOR_COUNT"),
             bool(driver.attribute(device, "HANDLE_TYPE_FABRIC_SUPPORTED")),
@@ -54,6 +56,21 @@ def _share_of_multiprocessors(gpus: list[Gpu]) -> int:
     sharers = max(collections.Counter(gpu.uuid for gpu in gpus).values())
     parts = 2 if sharers == 1 else sharers * max(gpu.job_ranks_per_member for gpu in gpus)
     return max(int(min(gpu.multiprocessors for gpu in gpus) / parts), 1)
+
+
+def _thresholds_of_rank_0(group: "Group", gpus: list[Gpu]) -> _thresholds.CudaThresholds:
+    """Collective. If rank 0 cannot read its profile, all ranks raise."""
+    found: _thresholds.CudaThresholds | str | None = None
+    if group.rank == 0:
+        shared_gpu = len({gpu.uuid for gpu in gpus}) < len(gpus)
+        try:
+            found = _thresholds.cuda(group.size, shared_gpu, gpus[0].name)
+        except ConfigError as error:
+            found = str(error)
+    agreed: Any = group._gather_as("set-up", found)[0]
+    if isinstance(agreed, str):
+        raise ConfigError(f"on rank 0, {agreed}", [0])
+    return agreed
 
 
 class Routes:
@@ -87,14 +104,10 @@ class Routes:
                 report = _config.log.warning if expected else _config.log.info
                 report("CUDA kernels are off for this group: %s", why)
         self._configure(device)
-        shared_gpu = len({gpu.uuid for gpu in self._gpus}) < len(self._gpus)
         obstacle = nccl.obstacle()
         seat = None if obstacle else nccl.seat(device)
-        mine = _thresholds.cuda(group.size, shared_gpu)
-        reports = group._gather_as("set-up", (obstacle, seat, mine))
-        obstacles, seats, thresholds = zip(*reports, strict=True)
+        obstacles, seats = zip(*group._gather_as("set-up", (obstacle, seat)), strict=True)
         self._no_nccl = next(filter(None, obstacles), "") or nccl.crowding(seats)
-        self._thresholds = thresholds[0]
         self.device = device
         self._settle()
 
@@ -113,6 +126,7 @@ class Routes:
             return gpu
 
         self._gpus = together(group, look)
+        self._thresholds = _thresholds_of_rank_0(group, self._gpus)
         self._local_kernels = True
         if group.size == 1:
             return

@@ -58,8 +58,7 @@ def of_group(device: str) -> Hardware:
     chosen = _chosen()
     if chosen is not None and (chosen.device == CPU) == (device == CPU):
         return chosen
-    path = stored_path(own_name(device))
-    return _from_file(path) if path.exists() else Hardware(device)
+    return _device(device)
 
 
 def _chosen() -> Hardware | None:
@@ -82,17 +81,17 @@ def names() -> list[str]:
 
 def _named(name: str) -> Hardware:
     if os.sep in name or name.lower().endswith(".json") or os.path.isfile(name):
-        return _from_file(Path(name).expanduser().absolute())
+        return _from_file(Path(os.path.expanduser(name)).absolute())
     if slug(name) == CPU:
         return _device(CPU)
-    if not stored_path(name).exists() and (BUILT_IN / f"{slug(name)}.json").exists():
+    if not os.path.exists(stored_path(name)) and os.path.exists(BUILT_IN / f"{slug(name)}.json"):
         return Hardware(built_in(slug(name)).device)
     return _device(name)
 
 
 def _device(device: str) -> Hardware:
     path = stored_path(own_name(device))
-    return _from_file(path) if device and path.exists() else Hardware(device)
+    return _from_file(path) if device and os.path.exists(path) else Hardware(device)
 
 
 def _from_file(path: Path) -> Hardware:

@@ -145,8 +145,11 @@ def _plan(
         return _Plan([free], None, watched, _stamp(watched))
 
     hosts = -(-ranks // (ranks_per_host or hardware.ranks_per_host or ranks))
-    stretches, floor = [], 0.0
+    stretches: list[_Stretch] = []
+    floor = 0.0
     for up_to, route in _routes.routes(hardware, collective, ranks, hosts, algorithm):
+        if stretches and up_to <= stretches[-1].up_to:
+            continue
         curves, source = _price(hardware, Key(collective, route, ranks, hosts))
         stretches.append(_Stretch(up_to, floor, curves, route, source))
         if up_to < math.inf:

@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from pgutils import cost
+from pgutils import cost, testing
 from pgutils.cost import NCCL_COLL
 from pgutils.integrations import inductor
 
@@ -159,6 +159,29 @@ def test_the_model_answers_where_nccl_cannot_and_says_why(groups, caplog):
         runtime = cost.estimate_nccl_collective_runtime_from_fx_node(node)
     assert runtime == milliseconds("all_reduce", INPUT, 8)
     assert "no NCCL backend" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_real_nccl_group_answers_for_itself():
+    def body(world):
+        import os
+
+        torch.cuda.set_device(world.rank % torch.cuda.device_count())
+        os.environ["NCCL_HOSTID"] = f"rank-{world.rank}"  # lets ranks share a GPU
+        group = dist.new_group(backend="nccl")
+        x = torch.ones(1 << 20, device="cuda")
+        dist.all_reduce(x, group=group)
+        reduce = torch.ops._c10d_functional.all_reduce
+        traced = make_fx(lambda x: reduce(x, "sum", group.group_name), tracing_mode="fake")(x)
+        runtime = cost.estimate_nccl_collective_runtime_from_fx_node
+        node = list(traced.graph.nodes)[1]
+        times = runtime(node), runtime(node, 1 << 26), runtime(node, use_nccl_estimator=False)
+        dist.all_reduce(x, group=group)
+        return *times, x.unique().tolist()
+
+    env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "PGUTILS_LOG": "info"}
+    for small, large, model, values in testing.run(body, 2, env=env, timeout=120):
+        assert 0 < small < large and small != model and values == [4]
 
 
 def test_what_cannot_be_estimated(groups):
