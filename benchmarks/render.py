@@ -29,6 +29,10 @@ def _ratio(ours: Result | None, peer: Result | None) -> float | None:
     return None
 
 
+def _bold(ratio: float | None) -> str:
+    return f"**{figure(ratio)}**" if ratio else "n/a"
+
+
 def comparison(reports: Sequence[Report], per_rank: bool = False) -> str:
     """A table for each collective: the times, then each peer's time over each of ours."""
     sections = []
@@ -50,7 +54,8 @@ def comparison(reports: Sequence[Report], per_rank: bool = False) -> str:
             *("" if x == "0 B" else x for x in labels),
             "Geometric mean",
         ]
-        sections.append(f"{title}:\n\n{table([header, *body])}")
+        rows = [row if len(labels) > 1 else row[:-1] for row in (header, *body)]
+        sections.append(f"{title}:\n\n{table(rows)}")
     return "\n\n".join(sections)
 
 
@@ -63,13 +68,29 @@ def _block(ranks: int, lines: dict[str, list[Result | None]]) -> list[list[str]]
         pairs.append(("gloo", "dist"))
     for peer, own in pairs:
         ratios = list(map(_ratio, lines[own], lines[peer]))
-        if known := [ratio for ratio in ratios if ratio]:
+        if known := list(filter(None, ratios)):
             # A mean that left out the cells that failed would flatter.
             mean = statistics.geometric_mean(known) if all(ratios) else None
-            cells = [f"**{figure(x)}**" if x else "n/a" for x in (*ratios, mean)]
-            rows.append(["", f"{peer} / {own}", *cells])
+            rows.append(["", f"{peer} / {own}", *map(_bold, (*ratios, mean))])
     rows[0][0] = str(ranks)
     return rows
+
+
+def dtypes(reports: Sequence[Report]) -> str:
+    """The time for each dtype, then each one's time over the first one's."""
+    rows = []
+    for report in reports:
+        lines: dict[str, list[Result]] = {}
+        for r in report.results:
+            lines.setdefault(r.dtype, []).append(r)
+        first, *others = lines
+        block = [["", name, *map(_time, results)] for name, results in lines.items()]
+        for name in others:
+            ratios = map(_ratio, lines[first], lines[name])
+            block.append(["", f"{name} / {first}", *map(_bold, ratios)])
+        block[0][0] = str(report.ranks)
+        rows += block
+    return table([["Ranks", "µs a call", *(text.size(r.bytes) for r in lines[first])], *rows])
 
 
 def scaling(reports: Sequence[Report]) -> str:

@@ -59,7 +59,9 @@ TABLES = {
         CPU_SIZES[:4],
         "mpi,gloo",
     ),
-    "dtypes": Table("16-bit floats", "allreduce -d float32,bfloat16,float16", CPU_SIZES),
+    "dtypes": Table(
+        "16-bit floats", "-d float32,bfloat16,float16", CPU_SIZES, render=render.dtypes
+    ),
     "fused": Table("All-reduce, residual and RMSNorm", "fused -d bfloat16", GPU_SIZES),
     "gpu": Table(
         "GPU, in CUDA graphs", f"allreduce fused {GPU} -G 4 --time 0.05", GPU_SIZES, "symm"

@@ -150,3 +150,15 @@ def test_each_table_is_measured(table, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("### ")
     assert "failed" not in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [0, 2])
+def test_gpu_contenders_are_right(graphs):
+    flags = (
+        "allreduce allgather fused --ranks 2 --device cuda -d bfloat16 --sizes 8K --against symm"
+    )
+    done = python("-m", "pgutils", "bench", *flags.split(), "-G", graphs, *QUICK, "-J")
+    assert done.returncode == 0, done.stdout + done.stderr
+    timed = [r for r in json.loads(done.stdout)["results"] if not r["skipped"]]
+    assert [(r["wrong"], r["graph"]) for r in timed] == [(0, graphs > 0)] * 6

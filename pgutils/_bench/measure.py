@@ -133,15 +133,18 @@ class _Trial:
             self._run(warmup)
         if self.graph:
             self._clock = clock.GraphClock(self.form, method.graph_launches)
-        seconds = self._run(1)
-        self._lead_in = seconds < _LONG_CALL_SECONDS
+        # Noise only ever adds time, so the fastest run so far is the best guide.
+        fastest = self._run(1)
+        if method.iterations is None and fastest < method.seconds:
+            fastest = min(fastest, self._run(1))
+        self._lead_in = fastest < _LONG_CALL_SECONDS
         if method.iterations is not None:
             return
-        target = method.seconds / method.batches
-        while seconds < target / 8 and not self.graph:
-            self.iterations *= 8
-            seconds = self._run(self.iterations)
-        self.iterations = max(1, round(self.iterations * target / max(seconds, 1e-9)))
+        target, tried = method.seconds / method.batches, 1
+        while tried * fastest < target / 8 and not self.graph:
+            tried *= 8
+            fastest = min(fastest, self._run(tried) / tried)
+        self.iterations = max(1, round(target / max(fastest, 1e-9)))
         if self.graph:
             self.iterations = min(self.iterations, _MOST_CALLS_IN_A_GRAPH)
 

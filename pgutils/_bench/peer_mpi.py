@@ -22,7 +22,10 @@ class Mpi:
 
     def __init__(self, world: "Group") -> None:
         if world.backend != "mpi":
-            raise ConfigError("the ranks are not on MPI: start them with mpiexec or --ranks")
+            raise ConfigError(
+                "the ranks are not on MPI: start them with mpiexec or --ranks, "
+                "with PGUTILS_BACKEND and TLLM_DISABLE_MPI unset"
+            )
         from mpi4py import MPI
 
         self._mpi = MPI

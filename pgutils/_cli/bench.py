@@ -4,16 +4,15 @@ import argparse
 import contextlib
 import itertools
 import re
-import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .. import _config
 from .._bench import mps
 from .._bench.case import COLLECTIVES, Case, Method
 from .._bench.output import STDOUT, Output
 from .._bench.report import Report
 from .._native.core import ALGORITHMS, DTYPES, OPS
+from . import _ranks
 from ._flags import integer, seconds
 
 _PEERS = ("mpi", "gloo", "dist", "nccl", "symm")
@@ -108,20 +107,16 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     names = list(COLLECTIVES) if "all" in names else names
     return [
         Case(name, size, dtype, op, args.root, args.device, args.hidden)
-        for name, dtype in itertools.product(names, args.datatype)
+        for name, size, dtype in itertools.product(names, sizes, args.datatype)
         for op in (args.op if COLLECTIVES[name].reduces else ["sum"])
-        for size in sizes
     ]
 
 
 def _launch(args: argparse.Namespace) -> int:
-    from .._launch import launch
-
-    backend = _config.switch() or ("mpi" if "mpi" in args.against else "c10d")
-    command = [sys.executable, "-m", "pgutils", "bench", "--launched", *args.argv[1:]]
+    backend = "mpi" if "mpi" in args.against else "c10d"
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(mps.daemon()) if args.mps else {}
-        return launch(command, args.ranks, backend, env)
+        return _ranks.start(["bench", "--launched", *args.argv[1:]], args.ranks, backend, env)
 
 
 def _measure(args: argparse.Namespace, cases: list[Case], output: Output) -> Report:

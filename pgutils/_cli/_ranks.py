@@ -1,0 +1,24 @@
+"""Running a subcommand on ranks of its own, for `--ranks`."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from .. import _config, _launcher
+from .._errors import ConfigError
+from .._launch import launch
+
+
+def start(
+    arguments: Sequence[str],
+    ranks: int,
+    backend: str = "c10d",
+    env: Mapping[str, str] | None = None,
+) -> int:
+    """The exit status of `pgutils ARGUMENTS` on that many ranks. The switch wins over `backend`."""
+    if (launcher := _launcher.detect()).size != 1:
+        raise ConfigError(f"{launcher.name} has started the ranks already: leave out --ranks")
+    switch = _config.switch()
+    variables = {**({"PGUTILS_BACKEND": switch} if switch else {}), **(env or {})}
+    return launch(
+        [sys.executable, "-m", "pgutils", *arguments], ranks, switch or backend, variables
+    )
