@@ -3,6 +3,7 @@
 DTYPES = tuple([name(<DType>i).decode() for i in range(kDTypeCount)])
 OPS = tuple([name(<ReduceOp>i).decode() for i in range(kOpCount)])
 ALGORITHMS = tuple([name(<Algorithm>i).decode() for i in range(kAlgorithmCount)])
+cdef dict forced_algorithms = {ALGORITHMS[i]: i for i in range(1, kAlgorithmCount)}
 COLLECTIVES = tuple([name(<Collective>i).decode() for i in range(kCollectiveCount)])
 TRANSFERS = {
     "any": <int>Transfer.Any,
@@ -35,11 +36,12 @@ cdef inline ReduceOp to_op(object op) except *:
 cdef Algorithm to_algorithm(object algorithm) except *:
     if algorithm is None:
         return Algorithm.Auto
-    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS[1:]:
+    number = forced_algorithms.get(algorithm) if isinstance(algorithm, str) else None
+    if number is None:
         raise ValueError(
             f"algorithm={algorithm!r} is not known: use None, or one of {', '.join(ALGORITHMS[1:])}"
         )
-    return <Algorithm><int>ALGORITHMS.index(algorithm)
+    return <Algorithm><int>number
 
 
 cdef int64_t to_integer(object value, str argument) except? -1:
