@@ -51,8 +51,10 @@ def judge(results: list[Result], profile: Path) -> bool:
         }
         line = " ".join(f"{name} {time_us:.2f}" for name, time_us in forced.items())
         if forced:
-            losses.append(auto.time_us / min(forced.values()) - 1)
-            line += f", automatic {losses[-1]:+.0%}"
+            # Naming an algorithm takes a moment, which must not hide a wrong choice.
+            chosen = max(auto.time_us, forced[guess.algorithm])
+            losses.append(chosen / min(forced.values()) - 1)
+            line += f", loss {losses[-1]:.0%}"
         print(
             f"{auto.collective:<15}{auto.bytes:>10}{guess.microseconds:>11.2f}{auto.time_us:>11.2f}"
             f"{errors[-1]:>7.0%}  {guess.algorithm:<9}{line}"

@@ -41,7 +41,8 @@ def profile(
     control = world.split(0)
     assert control is not None
     place = placement.place(control, device)
-    hosts = sum(control.allgather_object(world.local_rank == 0))
+    # Ranks that share no memory are routed as if on separate hosts, so they are filed as such.
+    hosts = len(set(control.allgather_object(min(world._sharing))))
     dtype = "float32" if device == CPU else "bfloat16"
     routes = {c: _algorithms(c, hosts, place.get("ranks_per_gpu") == 1) for c in collectives}
     steps = [(collective, n) for collective in collectives for n in _sizes(collective, largest)]
@@ -71,7 +72,7 @@ def profile(
 
     name = place.get("gpu", CPU)
     curves = {key: Entry(fit(samples), "measured") for key, samples in points.items()}
-    per_host = max(control.allgather_object(world.local_size))
+    per_host = max(control.allgather_object(len(world._sharing)))
     if hosts == 1:
         per_host = max(per_host, _hardware.Hardware(name).ranks_per_host or 0)
     control.close()

@@ -178,6 +178,15 @@ def test_tune_measures_each_route(device, cache):
         assert found == (curve["microseconds"][-1], curve["algorithm"], "measured")
 
 
+def test_ranks_without_shared_memory_are_not_filed_as_one_host(monkeypatch):
+    monkeypatch.setenv("PGUTILS_SHM", "0")
+    (curve,) = tune("--collective", "allreduce", "--maxbytes", "1K")["curves"]
+    assert (curve["algorithm"], curve["ranks"], curve["hosts"]) == ("direct", 2, 2)
+    found = estimate("all_reduce", curve["bytes"][-1], 2, ranks_per_host=1)
+    assert found == (curve["microseconds"][-1], "direct", "measured")
+    assert estimate("all_reduce", 1024, 2).source == "analytic"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
