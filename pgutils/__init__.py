@@ -38,6 +38,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from . import cost as cost
     from . import testing as testing
+    from . import tp as tp
 else:
 
     def __getattr__(name: str) -> object:

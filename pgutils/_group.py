@@ -44,6 +44,7 @@ class Group(core.Group):
     _crowded: bool
     _link: Link | None
     _cuda: "Routes | None" = None
+    _unshared: "Group | None" = None  # the same ranks with no shared memory, made by pgutils.tp
     _wrapped: Any = None  # the c10d group or the communicator
     _standing = False  # world() or local()
     _closed = False
@@ -184,6 +185,8 @@ class Group(core.Group):
                 stack.callback(self._link.close, farewell)
             if self._cuda is not None:
                 stack.callback(self._cuda.close)
+            if self._unshared is not None:
+                stack.callback(self._unshared._end, farewell)
             self._wrapped = None
             self._close(farewell)
 

@@ -46,7 +46,7 @@ inline constexpr const char* kCollectiveNames[] = {
 inline constexpr int kCollectiveCount = std::size(kCollectiveNames);
 constexpr const char* name(Collective what) { return kCollectiveNames[static_cast<int>(what)]; }
 
-// How a CUDA all-reduce moves its data, where pgutils.tp asks for one way.
+// How an all-reduce moves its data, where pgutils.tp asks for one way.
 enum class Transfer : std::uint8_t { Any, Push, UserBuffer, CopyEngine, Mnnvl };
 
 // Polled during a wait, on the caller's thread. True ends the wait with ErrorKind::Interrupt.

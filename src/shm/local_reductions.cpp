@@ -23,7 +23,10 @@ void LocalRoute::allreduce(Turn& turn, const Reduction& reduction, const std::by
   if (algorithm == Algorithm::Auto) algorithm = choose(reduction.dtype, bytes);
   if (algorithm == Algorithm::OneShot || bytes == 0)
     return oneshot(turn, reduction, in, out, bytes);
-  if (bytes >= kSharedFrom && size_ > 1) {
+  const Transfer transfer = turn.call.transfer;
+  const bool in_place =
+      transfer == Transfer::Any ? bytes >= kSharedFrom : transfer != Transfer::Push;
+  if (in_place && size_ > 1) {
     const SharedBuffers::Found source = shared_.find(in, bytes);
     if (source.place.id && twoshot_shared(turn, reduction, in, out, bytes, source)) return;
   }
