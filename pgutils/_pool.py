@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import pickle
 import socket
@@ -69,7 +70,8 @@ class Pool:
         self, fn: Callable[..., Any], *args: Any, timeout: float = 60, fail_fast: bool = False
     ) -> list[Outcome]:
         """Calls `fn(world, *args)` on every rank. With `fail_fast`, one failure ends all."""
-        request = cloudpickle.dumps((fn, args))
+        source = fn.__code__.co_filename if inspect.isfunction(fn) else None
+        request = cloudpickle.dumps((fn, args, source))
         deadline = time.monotonic() + timeout
         self.usable = False
         self._accept(deadline)

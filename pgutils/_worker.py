@@ -8,12 +8,19 @@ import sys
 import time
 import traceback
 from multiprocessing.connection import Client
+from types import CodeType
 
 import cloudpickle
 
 from . import _launcher, _registry, _runtime
 
 _PR_SET_PDEATHSIG = 1
+
+
+def _located(code: CodeType, source: str) -> CodeType:
+    """cloudpickle may drop a function's file name, which a traceback needs to show its lines."""
+    constants = [_located(c, source) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.replace(co_filename=source, co_consts=tuple(constants))
 
 
 def main(path: str) -> None:
@@ -29,7 +36,9 @@ def main(path: str) -> None:
             return
         failure = None
         try:
-            fn, args = pickle.loads(request)
+            fn, args, source = pickle.loads(request)
+            if source is not None and fn.__code__.co_filename != source:
+                fn.__code__ = _located(fn.__code__, source)
             reply = "returned", cloudpickle.dumps(fn(_runtime.init(), *args)), ""
         except SystemExit:
             raise
