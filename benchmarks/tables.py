@@ -64,7 +64,10 @@ TABLES = {
     ),
     "fused": Table("All-reduce, residual and RMSNorm", "fused -d bfloat16", GPU_SIZES),
     "gpu": Table(
-        "GPU, in CUDA graphs", f"allreduce fused {GPU} -G 4 --time 0.05", GPU_SIZES, "symm"
+        "GPU, in CUDA graphs",
+        f"allreduce fused {GPU} --input torch,shared -G 4 --time 0.05",
+        GPU_SIZES,
+        "symm",
     ),
     "gpu-eager": Table("GPU, called eagerly", f"allreduce fused {GPU}", GPU_SIZES[:1], "symm"),
     "scaling": Table(

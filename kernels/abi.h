@@ -9,12 +9,13 @@ using u64 = unsigned long long;
 
 constexpr int kMaxPeers = 16;
 constexpr u32 kWarp = 32;
-constexpr u32 kMaxThreads = 512;
+constexpr u32 kMaxRowThreads = 512;
 constexpr u32 kMaxWorkers = 256;
 // Data moves in packs: the widest access that a thread can make.
 constexpr u32 kPackBytes = 16;
-// A pack from each of more than 8 ranks does not fit the 64 registers that two blocks leave.
-constexpr int blocks_per_sm(int ranks) { return ranks <= 8 ? 2 : 1; }
+// A block of this many threads fills a multiprocessor. A pack from each of more than 8 ranks does
+// not fit the 64 registers that 1,024 threads have each.
+constexpr u32 max_threads(int ranks) { return ranks <= 8 ? 1024 : 512; }
 
 // Rows of bytes, seen as packs. A row starts a new pack, and its last one is padded with zeros, so
 // a pack's number does not depend on alignment, which may differ between ranks.
@@ -39,7 +40,9 @@ struct alignas(32) Greeting {
   u64 summary[2];  // a pgcore::Summary, only for error messages
   u64 address;     // of the sender's input in the receiver's address space, for user buffers
 };
-constexpr u64 kEpochMask = 0xFFFF;
+constexpr u64 kEpochMask = 0x7FFF;
+// Set in a signature that comes with an address. Ranks may differ in it.
+constexpr u64 kHasAddress = 0x8000;
 
 // The start of each rank's workspace. An epoch numbers launches, and wraps.
 struct Control {
@@ -55,7 +58,7 @@ struct Control {
 constexpr u64 kLamportOffset = 64 << 10;
 constexpr u64 kLamportStageBytes = 8 << 20;  // there are two
 constexpr u64 kStreamOffset = kLamportOffset + 2 * kLamportStageBytes;
-constexpr u64 kStreamBytes = 24 << 20;
+constexpr u64 kStreamBytes = 28 << 20;
 constexpr u64 kStagingOffset = kStreamOffset + kStreamBytes;
 constexpr u64 kStagingBytes = 16 << 20;
 constexpr u64 kWorkspaceBytes = kStagingOffset + kStagingBytes;
@@ -108,9 +111,9 @@ struct ReduceArgs {
   Epilogue epilogue;
 };
 
-struct PullArgs {
+struct StreamArgs {
   ReduceArgs reduce;
-  u64 address_at[kMaxPeers];  // where each peer has mapped this rank's input
+  u64 address_at[kMaxPeers];  // where each peer has mapped this rank's input; or all 0
 };
 
 constexpr u32 kMnnvlStages = 3;

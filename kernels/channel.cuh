@@ -25,11 +25,11 @@ class Channel {
   PG_INLINE char* received() const { return buffer(worker_.team.rank, step_ + 1); }
 
   // The first pack of this worker's chunk in a round, and how many rounds it has.
-  PG_INLINE static u32 start(u32 round, u32 chunk) {
-    return (round * workers() + blockIdx.x) * chunk;
+  PG_INLINE u32 start(u32 round, u32 chunk) const {
+    return (round * worker_.count + blockIdx.x) * chunk;
   }
-  PG_INLINE static u32 rounds(u32 packs, u32 chunk) {
-    return ((packs + chunk - 1) / chunk + workers() - 1 - blockIdx.x) / workers();
+  PG_INLINE u32 rounds(u32 packs, u32 chunk) const {
+    return ((packs + chunk - 1) / chunk + worker_.count - 1 - blockIdx.x) / worker_.count;
   }
 
   // Ends a step on all ranks. The block's barrier and one thread's release publish the whole
@@ -93,11 +93,11 @@ PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 fir
 template <class Receive>
 PG_INLINE void stream_parts(const Worker& worker, const PartsArgs& args, Receive receive) {
   Channel channel(worker, kOthers * args.chunk);
-  const u32 rounds = Channel::rounds(args.packs, args.chunk);
+  const u32 rounds = channel.rounds(args.packs, args.chunk);
   for (;; channel.advance()) {
     const u32 step = channel.step();
-    if (step < rounds) send_parts(channel, args, Channel::start(step, args.chunk));
-    if (step > 0) receive(channel.received(), Channel::start(step - 1, args.chunk));
+    if (step < rounds) send_parts(channel, args, channel.start(step, args.chunk));
+    if (step > 0) receive(channel.received(), channel.start(step - 1, args.chunk));
     if (step == rounds) break;
   }
 }

@@ -1,15 +1,15 @@
 // What every launch that involves peers shares: its epoch, agreement, bounded waits and failure.
 //
-// The last block of a grid is the referee: it trades greetings with the peers' referees, while the
-// other blocks, the workers, move data. A launch ends only when all peers have begun it, and so
-// have finished the one before. Hence memory that launch n used may be written in launch n + 2
-// without asking, and in launch n + 1 after the greetings.
+// The first warp of a grid's last block is the referee: it trades greetings with the peers'
+// referees, while blocks called workers move data. A launch ends only when all peers have begun it,
+// and so have finished the one before. Hence memory that launch n used may be written in launch n +
+// 2 without asking, and in launch n + 1 after the greetings.
 #pragma once
 
 #include "memory.cuh"
 
-#define PG_KERNEL(name, Args)                                                      \
-  extern "C" __global__ void __launch_bounds__(kMaxThreads, blocks_per_sm(kRanks)) \
+#define PG_KERNEL(name, Args)                                          \
+  extern "C" __global__ void __launch_bounds__(max_threads(kRanks), 1) \
       name(const __grid_constant__ Args args)
 
 namespace pgkernel {
@@ -100,13 +100,11 @@ PG_INLINE bool wait_until(const Team& team, u32 epoch, Done done) {
 }
 
 PG_INLINE u64 signature(const Team& team, u32 epoch) {
-  return (team.digest & ~kEpochMask) | (epoch & kEpochMask);
+  return (team.digest & ~(kEpochMask | kHasAddress)) | (epoch & kEpochMask);
 }
 
-PG_INLINE u32 workers() { return gridDim.x - 1; }
-
 // Lane r of the first warp talks to rank r.
-PG_INLINE void referee(const Team& team, const u64* address_at) {
+PG_INLINE void referee(const Team& team, u32 workers, const u64* address_at) {
   constexpr u32 kAll = 0xFFFFFFFF;
   const u32 lane = threadIdx.x;
   if (lane >= kWarp) return;
@@ -130,15 +128,15 @@ PG_INLINE void referee(const Team& team, const u64* address_at) {
   if (lane < kRanks) {
     Greeting& greeting = control(team, lane)->greetings[epoch % 2][team.rank];
     for (int w = 0; w < 2; ++w) store_shared(&greeting.summary[w], team.summary[w]);
-    if (address_at) {
+    if (address_at && address_at[lane]) {
       store_shared(&greeting.address, address_at[lane]);
-      store_release(&greeting.signature, expected);
+      store_release(&greeting.signature, expected | kHasAddress);
     } else {
       store_shared(&greeting.signature, expected);
     }
   }
 
-  for (u32 idle = workers() + lane; idle < kMaxWorkers; idle += kWarp) {
+  for (u32 idle = workers + lane; idle < kMaxWorkers; idle += kWarp) {
     store_private(&mine->epoch_of[idle], epoch + 1);
   }
 
@@ -150,20 +148,22 @@ PG_INLINE void referee(const Team& team, const u64* address_at) {
   if (!__all_sync(kAll, met)) return;
   // Not earlier: the next kernel could take the place that a peer on this GPU needs for this one.
   allow_next_kernel();
-  if (theirs != expected) report(team, epoch, kMismatch);
+  if ((theirs & ~kHasAddress) != expected) report(team, epoch, kMismatch);
 }
 
 class Worker {
  public:
-  PG_INLINE explicit Worker(const Team& team)
+  PG_INLINE Worker(const Team& team, u32 count)
       : team(team),
+        count(count),
         epoch(load_private(&control(team, team.rank)->epoch_of[blockIdx.x])),
         broken_(load_private(&control(team, team.rank)->broken)) {}
 
   const Team& team;
+  const u32 count;  // of workers in the grid
   const u32 epoch;
 
-  PG_INLINE Range share(u32 count) const { return {0, count, blockIdx.x, workers()}; }
+  PG_INLINE Range share(u32 numbers) const { return {0, numbers, blockIdx.x, count}; }
 
   // Call before the first store to a peer, which may still be in the launch that failed here. It
   // is not in the constructor so that the input's load can overlap the state's.
@@ -188,19 +188,26 @@ class Worker {
                                     theirs = load_acquire(&greeting(threadIdx.x).signature);
                                     return ((theirs ^ expected) & kEpochMask) == 0;
                                   }));
-    if (!__syncthreads_and(met && theirs == expected)) leave();
+    if (!__syncthreads_and(met && (theirs & ~kHasAddress) == expected)) leave();
   }
 
  private:
   const u32 broken_;
 };
 
-// Runs `work(worker)` in each worker, and the referee beside them.
-template <class Work>
+// A kernel that starts with Worker::meet loses no time if a worker is the referee first.
+enum class Referee { Apart, Works };
+
+// Runs `work(worker)` in each worker, and the referee.
+template <Referee Role, class Work>
 PG_INLINE void collective(const Team& team, Work work, const u64* address_at = nullptr) {
+  const u32 workers = gridDim.x - (Role == Referee::Apart);
   wait_for_previous_kernel();
-  if (blockIdx.x == workers()) return referee(team, address_at);
-  const Worker worker(team);
+  if (blockIdx.x == gridDim.x - 1) {
+    referee(team, workers, address_at);
+    if (Role == Referee::Apart) return;
+  }
+  const Worker worker(team, workers);
   allow_next_kernel();
   work(worker);
   __syncthreads();

@@ -9,7 +9,7 @@
 namespace pgkernel {
 
 PG_KERNEL(pg_mnnvl, MnnvlArgs) {
-  collective(args.reduce.team, [&](const Worker& worker) {
+  collective<Referee::Apart>(args.reduce.team, [&](const Worker& worker) {
     const u32 rank = args.reduce.team.rank;
     const u32 state = load_private(&args.state[blockIdx.x]);
     // The caller holds the state, so it is not trusted with addresses.
@@ -35,8 +35,8 @@ PG_KERNEL(pg_mnnvl, MnnvlArgs) {
 
     __syncthreads();
     const u32 next = (stage + 1) % kMnnvlStages + (args.collect ? 0 : 4 * args.reduce.in.packs);
-    for (u32 i = blockIdx.x + threadIdx.x * workers(); i < kMaxWorkers;
-         i += blockDim.x * workers()) {
+    for (u32 i = blockIdx.x + threadIdx.x * worker.count; i < kMaxWorkers;
+         i += blockDim.x * worker.count) {
       store_private(&args.state[i], next);
     }
   });

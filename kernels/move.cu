@@ -6,7 +6,7 @@ namespace pgkernel {
 // Each rank's send[p] becomes rank p's receive[rank]. That serves all-gather, all-to-all and
 // broadcast, along any dim.
 PG_KERNEL(pg_exchange, PartsArgs) {
-  collective(args.team, [&](const Worker& worker) {
+  collective<Referee::Works>(args.team, [&](const Worker& worker) {
     const u32 rank = args.team.rank;
     stream_parts(worker, args, [&](char* received, u32 first) {
       for_each<kDepth>(

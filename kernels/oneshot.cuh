@@ -7,7 +7,7 @@
 namespace pgkernel {
 
 PG_KERNEL(pg_oneshot, ReduceArgs) {
-  collective(args.team, [&](const Worker& worker) {
+  collective<Referee::Apart>(args.team, [&](const Worker& worker) {
     const Team& team = args.team;
     const Range range = worker.share(args.in.packs);
     const u32 slots = (args.in.packs + kWarp - 1) / kWarp * kWarp;

@@ -79,9 +79,9 @@ class Output {
 
  private:
   PG_INLINE float crew_total(float value, u32 crew) {
-    constexpr u32 kWarps = kMaxThreads / kWarp;
+    constexpr u32 kWarps = kMaxRowThreads / kWarp;
     // Two sets in turn, so that one barrier a row is enough.
-    __shared__ float of_warp[2][kWarps];
+    __shared__ float of_warp[2][max_threads(kRanks) / kWarp];
     const u32 lane = threadIdx.x % kWarp;
     const u32 warps = with_.row_threads / kWarp;
 #pragma unroll

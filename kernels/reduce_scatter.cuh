@@ -7,7 +7,7 @@
 namespace pgkernel {
 
 PG_KERNEL(pg_reduce_scatter, PartsArgs) {
-  collective(args.team, [&](const Worker& worker) {
+  collective<Referee::Works>(args.team, [&](const Worker& worker) {
     const u32 rank = args.team.rank;
     const Span& out = args.receive[rank];
     stream_parts(worker, args, [&](char* received, u32 first) {

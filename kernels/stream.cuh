@@ -7,34 +7,75 @@
 
 namespace pgkernel {
 
-// With `inputs`, the peers' own buffers, there is nothing to scatter: owners read them directly.
+// A channel's buffer holds the parts for this rank, then the sums of all.
+PG_INLINE u32 buffer_packs(const ReduceArgs& args) {
+  return (kOthers + kRanks) * Deal{kWarp}.slots(args.chunk);
+}
+
+// The ranks' inputs where they lie, or null unless all lie in user buffers. The whole block calls.
+PG_INLINE const Span* mapped_inputs(const Worker& worker, const Span& own) {
+  __shared__ Span inputs[kRanks];
+  bool mapped = true;
+  if (threadIdx.x < kRanks) {
+    const Greeting& greeting = worker.greeting(threadIdx.x);
+    mapped = load_shared(&greeting.signature) & kHasAddress;
+    Span input = own;
+    input.data = reinterpret_cast<char*>(load_shared(&greeting.address));
+    input.direct = aligned(input.data, kPackBytes) ? direct_packs(input) : 0;
+    inputs[threadIdx.x] = input;
+  }
+  return __syncthreads_and(mapped) ? inputs : nullptr;
+}
+
+PG_INLINE Parts pull_parts(const ReduceArgs& args, const Span* inputs, u32 pack) {
+  Parts parts;
+  parts.own = load(args.in, pack);
+#pragma unroll
+  for (u32 k = 0; k < kOthers; ++k)
+    parts.others[k] = load(inputs[other_rank(args.team.rank, k)], pack);
+  return parts;
+}
+
+// In place in user buffers, nothing is staged: an owner reads its packs from all ranks, and writes
+// the sums back to all.
+PG_INLINE void direct_allreduce(const Worker& worker, Channel& channel, const ReduceArgs& args,
+                                const Span* buffers) {
+  constexpr Deal deal{kWarp};
+  const u32 rank = args.team.rank;
+  for_each<kPartsDepth>(
+      worker.share(deal.slots(args.in.packs)),
+      [&](u32 slot) {
+        const u32 pack = deal.pack(rank, slot);
+        return pack < args.in.packs ? pull_parts(args, buffers, pack) : Parts{};
+      },
+      [&](u32 slot, const Parts& parts) {
+        const u32 pack = deal.pack(rank, slot);
+        if (pack >= args.in.packs) return;
+        const Pack total = sum(parts, rank, args.average);
+#pragma unroll
+        for (u32 turn = 1; turn <= kRanks; ++turn)
+          store(buffers[(rank + turn) % kRanks], pack, total);
+      });
+  channel.advance();
+}
+
+// With `Pull` there is nothing to scatter: owners read the peers' `inputs`.
 template <bool Pull>
-PG_INLINE void stream_allreduce(const Worker& worker, const ReduceArgs& args, Span* inputs) {
+PG_INLINE void stream_allreduce(Channel& channel, const ReduceArgs& args, const Span* inputs) {
   constexpr Deal deal{kWarp};
   constexpr u32 kAddLag = Pull ? 0 : 1;
   const u32 rank = args.team.rank;
   const u32 slots = deal.slots(args.chunk);
-  const u32 sums = kOthers * slots;  // where they start in a buffer, after the parts
-  const u32 rounds = Channel::rounds(args.in.packs, args.chunk);
-  Channel channel(worker, sums + kRanks * slots);
+  const u32 sums = kOthers * slots;
+  const u32 rounds = channel.rounds(args.in.packs, args.chunk);
   Output<true> output(args);
-
-  if constexpr (Pull) {
-    if (threadIdx.x < kRanks) {
-      Span input = args.in;
-      input.data = reinterpret_cast<char*>(load_shared(&worker.greeting(threadIdx.x).address));
-      input.direct = aligned(input.data, kPackBytes) ? direct_packs(input) : 0;
-      inputs[threadIdx.x] = input;
-    }
-    __syncthreads();
-  }
 
   for (;; channel.advance()) {
     // Before its first round a phase's number wraps, and so is past the last.
     const auto phase = [&](u32 lag, auto work) {
       const u32 round = channel.step() - lag;
       if (round >= rounds) return;
-      const u32 first = Channel::start(round, args.chunk);
+      const u32 first = channel.start(round, args.chunk);
       work(first, min(args.chunk, args.in.packs - first));
     };
 
@@ -61,14 +102,9 @@ PG_INLINE void stream_allreduce(const Worker& worker, const ReduceArgs& args, Sp
           [&](u32 slot) {
             const u32 pack = deal.pack(rank, slot);
             if (pack >= count) return Parts{};
-            Parts parts;
-            parts.own = load<true>(args.in, first + pack);
-#pragma unroll
-            for (u32 k = 0; k < kOthers; ++k) {
-              parts.others[k] = Pull ? load<true>(inputs[other_rank(rank, k)], first + pack)
-                                     : load_passing(at(channel.received(), k * slots + slot));
-            }
-            return parts;
+            if (Pull) return pull_parts(args, inputs, first + pack);
+            const Pack own = load<true>(args.in, first + pack);
+            return load_parts<load_passing>(own, channel.received(), slots, slot);
           },
           [&](u32 slot, const Parts& parts) {
             const u32 pack = deal.pack(rank, slot);
@@ -104,18 +140,28 @@ PG_INLINE void stream_allreduce(const Worker& worker, const ReduceArgs& args, Sp
   }
 }
 
-PG_KERNEL(pg_stream, ReduceArgs) {
-  collective(args.team,
-             [&](const Worker& worker) { stream_allreduce<false>(worker, args, nullptr); });
+// A rank gives its address only for a plain call in place.
+PG_KERNEL(pg_stream, StreamArgs) {
+  const auto work = [&](const Worker& worker) {
+    Channel channel(worker, buffer_packs(args.reduce));
+    if (!PG_FUSED && args.address_at[0]) {
+      if (const Span* buffers = mapped_inputs(worker, args.reduce.in)) {
+        return direct_allreduce(worker, channel, args.reduce, buffers);
+      }
+    }
+    stream_allreduce<false>(channel, args.reduce, nullptr);
+  };
+  collective<Referee::Works>(args.reduce.team, work, args.address_at);
 }
 
-// The last barrier comes after the last read of a peer's input, so it may be rewritten afterwards.
-PG_KERNEL(pg_pull, PullArgs) {
-  __shared__ Span inputs[kRanks];
-  collective(
-      args.reduce.team,
-      [&](const Worker& worker) { stream_allreduce<true>(worker, args.reduce, inputs); },
-      args.address_at);
+// Every rank gives its address. The last barrier comes after the last read of a peer's input, so
+// that may be rewritten afterwards.
+PG_KERNEL(pg_pull, StreamArgs) {
+  const auto work = [&](const Worker& worker) {
+    Channel channel(worker, buffer_packs(args.reduce));
+    stream_allreduce<true>(channel, args.reduce, mapped_inputs(worker, args.reduce.in));
+  };
+  collective<Referee::Works>(args.reduce.team, work, args.address_at);
 }
 
 }  // namespace pgkernel

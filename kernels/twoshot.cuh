@@ -7,7 +7,7 @@
 namespace pgkernel {
 
 PG_KERNEL(pg_twoshot, ReduceArgs) {
-  collective(args.team, [&](const Worker& worker) {
+  collective<Referee::Apart>(args.team, [&](const Worker& worker) {
     const Team& team = args.team;
     const u64 inbox = lamport_stage(worker);
     const u64 sums = inbox + kLamportStageBytes / 2;

@@ -58,7 +58,7 @@ def _parse(shape: Any, dtype: Any, device: Any) -> tuple[tuple[int, ...], Any, A
     return lengths, dtype, place
 
 
-def _agree(group: "Group", request: str) -> None:
+def agree(group: "Group", request: str) -> None:
     camps = collections.defaultdict(list)
     for rank, theirs in enumerate(group._gather_as("empty", request)):
         camps[theirs].append(rank)
@@ -107,7 +107,7 @@ def empty(group: "Group", shape: Any, dtype: Any, device: Any) -> Any:
         group._refuse("empty", error)
         raise
     name = str(dtype).removeprefix("torch.")
-    _agree(group, f"{name}{list(shape)} on {'cpu' if device is None else 'cuda'}")
+    agree(group, f"{name}{list(shape)} on {'cpu' if device is None else 'cuda'}")
     if device is not None:
         from . import _cuda
 

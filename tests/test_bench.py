@@ -161,4 +161,4 @@ def test_gpu_contenders_are_right(graphs):
     done = python("-m", "pgutils", "bench", *flags.split(), "-G", graphs, *QUICK, "-J")
     assert done.returncode == 0, done.stdout + done.stderr
     timed = [r for r in json.loads(done.stdout)["results"] if not r["skipped"]]
-    assert [(r["wrong"], r["graph"]) for r in timed] == [(0, graphs > 0)] * 6
+    assert [(r["wrong"], r["graph"]) for r in timed] == [(0, graphs > 0)] * 8

@@ -1,4 +1,4 @@
-"""torch's symmetric memory as a contender. Its input already lies in the symmetric buffer."""
+"""torch's symmetric memory as a contender."""
 
 from typing import TYPE_CHECKING
 
@@ -19,10 +19,13 @@ _MOST_RANKS_ON_A_GPU = 4
 
 
 class SymmetricMemory:
-    name = "symm"
+    """With `shared`, the input already lies in the symmetric buffer. Without, it is an ordinary
+    tensor, and copying it there is part of the call."""
+
     version = f"torch {torch.__version__}"
 
-    def __init__(self, world: "Group", ranks_per_gpu: int) -> None:
+    def __init__(self, world: "Group", ranks_per_gpu: int, shared: bool) -> None:
+        self.name, self._shared = "symm/shared" if shared else "symm", shared
         self._crowded = ranks_per_gpu > _MOST_RANKS_ON_A_GPU
         self._group = new_group(world, "gloo")  # only its store is used
         # Never freed: torch's pool would hand the memory out again, with the old rendezvous.
@@ -39,21 +42,27 @@ class SymmetricMemory:
             raise Unsupported("symmetric memory takes float32 or bfloat16, in 4-byte words")
         buffer, multicast = self._buffer(count, dtype)
 
-        def form(name: str, operator: str, in_place: bool) -> Form:
-            handed = iter([buffer, buffer if in_place else torch.empty_like(buffer)])
+        def form(name: str, operator: str, in_place: bool, statement: str) -> Form:
+            x = buffer if self._shared else torch.empty_like(buffer)
+            handed = iter([x, x if in_place else torch.empty_like(buffer)])
             work = Workload(case, group.rank(), group.size(), lambda *_: next(handed), in_place)
             call = getattr(torch.ops.symm_mem, operator).default
-            names = {"call": call, "x": work.x, "y": work.y, "group": group.group_name}
-            statement = f"call(x, 'sum', group{'' if in_place else ', y'})"
+            names = {"call": call, "x": work.x, "y": work.y, "b": buffer, "g": group.group_name}
             return with_epilogue(Form(work, statement, names, name))
 
-        forms = [
-            form("one-shot", "one_shot_all_reduce_out", False),
-            form("two-shot", "two_shot_all_reduce_", True),
-        ]
-        if multicast:
-            forms.append(form("multicast", "multimem_all_reduce_", True))
-        return forms
+        if self._shared:
+            forms = [
+                ("one-shot", "one_shot_all_reduce_out", False, "call(x, 'sum', g, y)"),
+                ("two-shot", "two_shot_all_reduce_", True, "call(x, 'sum', g)"),
+                ("multicast", "multimem_all_reduce_", True, "call(x, 'sum', g)"),
+            ]
+        else:
+            forms = [
+                ("one-shot", "one_shot_all_reduce_copy_out", False, "call(b, x, 'sum', g, y)"),
+                ("two-shot", "two_shot_all_reduce_out", True, "call(b.copy_(x), 'sum', g, y)"),
+                ("multicast", "multimem_all_reduce_", True, "y.copy_(call(b.copy_(x), 'sum', g))"),
+            ]
+        return [form(*entry) for entry in forms if multicast or entry[0] != "multicast"]
 
     def _buffer(self, count: int, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
         if (count, dtype) not in self._buffers:

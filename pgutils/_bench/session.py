@@ -54,7 +54,8 @@ def run(plan: Plan, output: Output) -> Report:
     control = world.split(0)
     assert control is not None
     place = placement.place(control, plan.cases[0].device, pin=False)
-    peers = [_peer(name, world, control, place.get("ranks_per_gpu", 1)) for name in plan.against]
+    names = [*plan.against, *(["symm/shared"] if "symm" in plan.against else [])]
+    peers = [_peer(name, world, control, place.get("ranks_per_gpu", 1)) for name in names]
     if plan.pin:
         place["pinned"] = placement.pin_ranks(control)
     report = Report(
@@ -103,10 +104,10 @@ def _peer(name: str, world: Group, control: Group, ranks_per_gpu: int) -> Conten
             from .peer_mpi import Mpi
 
             return Mpi(world)
-        if name == "symm":
+        if name.startswith("symm"):
             from .peer_symm import SymmetricMemory
 
-            return SymmetricMemory(world, ranks_per_gpu)
+            return SymmetricMemory(world, ranks_per_gpu, shared=name != "symm")
         from .peer_c10d import C10d
 
         return C10d(world, name)

@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 
     from .._group import Group
 
-__all__ = ["Epilogue", "NcclCall", "empty", "in_user_buffer", "routes_of", "routes_on"]
+__all__ = [
+    "Epilogue",
+    "NcclCall",
+    "Unavailable",
+    "empty",
+    "in_user_buffer",
+    "routes_of",
+    "routes_on",
+]
 
 
 def routes_of(group: "Group") -> Routes:

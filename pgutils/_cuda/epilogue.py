@@ -1,13 +1,17 @@
 """The fused epilogue in torch operations, for when no kernel of ours can run."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .memory import Bytes
 from .nccl import stream_of
 
-if TYPE_CHECKING:
-    pass
+_CANONICAL_NAN = {
+    "float32": 0x7FC00000,
+    "float16": 0x7E00,
+    "bfloat16": 0x7FC0,
+    "float8_e4m3fn": 0x7F,
+}
 
 
 class Epilogue(NamedTuple):
@@ -37,9 +41,8 @@ class Epilogue(NamedTuple):
             return Bytes(address, nbytes).tensor(self.device, dtype, shape)
 
         def store(target: torch.Tensor, values: torch.Tensor) -> None:
-            """With the canonical NaN, which a conversion on the CPU gives."""
-            bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[target.itemsize]
-            nan = int(torch.tensor(math.nan).to(target.dtype).view(bits))
+            bits = getattr(torch, f"int{8 * target.itemsize}")
+            nan = _CANONICAL_NAN[str(target.dtype).removeprefix("torch.")]
             target.copy_(values).view(bits).masked_fill_(values.isnan(), nan)
 
         with stream_of(self.device, self.stream):

@@ -48,7 +48,7 @@ class Gpu(NamedTuple):
 
 
 def _share_of_multiprocessors(gpus: list[Gpu]) -> int:
-    """All blocks of a launch must be resident at once, beside those of the GPU's other ranks.
+    """The most blocks in a launch. Each may keep a whole multiprocessor from a late rank's kernels.
 
     A rank with a GPU of its own takes half, which fills the links and leaves room for a second
     group. Where this group shares GPUs, the job's other groups are taken to do so too.

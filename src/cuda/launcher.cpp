@@ -13,7 +13,7 @@ constexpr u32 kFirstEpoch = -200;
 // In packs, and the best powers of two on an H200. A Lamport kernel gets a worker for each grain.
 // A streaming worker pays one fence a chunk, and all chunks in flight should stay in the L2 cache.
 constexpr u32 kOneShotGrain = 256, kTwoShotGrain = 512;
-constexpr u32 kLeastChunk = 512, kMostChunk = 4096;
+constexpr u32 kLeastChunk = 1024, kMostChunk = 8192;
 
 Variant variant_of(Kernel kernel, const Call& call) {
   return kernel == Kernel::Exchange ? Variant{} : Variant{call.in.dtype, call.fusion.active()};
@@ -42,9 +42,8 @@ Launcher::Launcher(int rank, int size, const Hardware& hardware)
     : rank_(rank),
       size_(size),
       hardware_(hardware),
-      // One place goes to the referee.
-      max_workers_(
-          std::clamp<int>(hardware.multiprocessors * blocks_per_sm(size) - 1, 1, kMaxWorkers)) {
+      max_blocks_(std::clamp<int>(hardware.multiprocessors, 2, kMaxWorkers)),
+      max_threads_(max_threads(size)) {
   constexpr unsigned kNoTiming = 2;
   const OnDevice on(hardware.device);
   if (hardware.workspace.base) {
@@ -174,7 +173,7 @@ ReduceArgs Launcher::reduce_args(const Call& call, const Ticket& ticket, std::si
       fusion.scale,
       fusion.eps,
       u32(fusion.hidden),
-      std::min<u32>(round_up(args.in.row_packs, kWarp), kMaxThreads)};
+      std::min<u32>(round_up(args.in.row_packs, kWarp), kMaxRowThreads)};
   return args;
 }
 
@@ -191,24 +190,25 @@ void Launcher::in_pieces(const Call& call, const Ticket& ticket, std::size_t mos
   } while ((start += piece) < bytes);
 }
 
-// A thread for each pack if there are enough, on as many multiprocessors as is useful.
+// A thread for each pack if there are enough, on as many multiprocessors as is useful. One goes to
+// the referee.
 Launcher::Grid Launcher::lamport_grid(const ReduceArgs& args, u32 grain) const {
   const u32 packs = std::max(args.in.packs, 1u);
-  u32 workers = std::min<u32>(ceil_div(packs, grain), max_workers_);
+  u32 workers = std::min<u32>(ceil_div(packs, grain), max_blocks_ - 1);
   const u32 row_threads = args.epilogue.row_threads;
   if (!row_threads) {
-    return {workers, std::min<u32>(round_up(ceil_div(packs, workers), kWarp), kMaxThreads)};
+    return {workers, std::min<u32>(round_up(ceil_div(packs, workers), kWarp), max_threads_)};
   }
   const u32 rows = ceil_div(packs, args.in.row_packs);
-  const u32 crews = std::min<u32>(ceil_div(rows, workers), kMaxThreads / row_threads);
+  const u32 crews = std::min<u32>(ceil_div(rows, workers), max_threads_ / row_threads);
   return {workers, crews * row_threads};
 }
 
 // Even chunks, in whole units, that give every worker the same number of rounds. A worker moves
 // one for each of `ranks` in a round.
 u32 Launcher::chunk_for(std::size_t packs, u32 unit, u32 ranks) const {
-  const std::size_t rounds = ceil_div(packs * ranks + 1, max_workers_ * kMostChunk + 1);
-  const std::size_t even = ceil_div(packs, max_workers_ * rounds);
+  const std::size_t rounds = ceil_div(packs * ranks + 1, max_blocks_ * kMostChunk + 1);
+  const std::size_t even = ceil_div(packs, max_blocks_ * rounds);
   return round_up(std::max<std::size_t>(even, kLeastChunk / ranks), unit);
 }
 
@@ -217,9 +217,10 @@ Launcher::Grid Launcher::stream_grid(ReduceArgs& args) const {
   args.chunk = chunk_for(args.in.packs, row_threads ? args.in.row_packs : size_ * kWarp, 1);
   const std::size_t slots = ceil_div(args.chunk, size_ * kWarp) * kWarp;
   const std::size_t worker_bytes = 2 * (2 * size_ - 1) * slots * kPackBytes;
-  const u32 workers = std::min<std::size_t>(
-      {max_workers_, ceil_div(args.in.packs, args.chunk), kStreamBytes / worker_bytes});
-  return {workers, row_threads ? u32(round_down(kMaxThreads, row_threads)) : kMaxThreads};
+  const u32 workers =
+      std::min<std::size_t>({max_blocks_, ceil_div(std::max(args.in.packs, 1u), args.chunk),
+                             kStreamBytes / worker_bytes});
+  return {workers, row_threads ? u32(round_down(max_threads_, row_threads)) : max_threads_};
 }
 
 std::size_t Launcher::oneshot_capacity() const {
@@ -244,36 +245,45 @@ void Launcher::twoshot(const Call& call, const Ticket& ticket) {
   });
 }
 
+// The user buffer that holds the input, or null.
+const UserBuffer* Launcher::home_of(const View& in) const {
+  for (const UserBuffer& buffer : user_buffers_) {
+    if (in.data >= buffer.data && in.data + in.bytes() <= buffer.data + buffer.bytes)
+      return &buffer;
+  }
+  return nullptr;
+}
+
+void Launcher::launch_stream(Kernel kernel, const Call& call, const ReduceArgs& reduce,
+                             const UserBuffer* home) {
+  StreamArgs args{reduce, {}};
+  const Grid grid = stream_grid(args.reduce);
+  for (int rank = 0; home && rank < size_; ++rank) {
+    const std::size_t offset = reinterpret_cast<std::byte*>(reduce.in.data) - home->data;
+    args.address_at[rank] = home->address_at[rank] + offset;
+  }
+  launch(kernel, call, grid.workers, grid.threads, &args);
+}
+
 void Launcher::stream(const Call& call, const Ticket& ticket) {
-  ReduceArgs args = reduce_args(call, ticket, 0, call.in.bytes());
-  const Grid grid = stream_grid(args);
-  launch(Kernel::Stream, call, grid.workers + 1, grid.threads, &args);
+  const bool direct = call.in.data == call.out.data && !call.fusion.active();
+  launch_stream(Kernel::Stream, call, reduce_args(call, ticket, 0, call.in.bytes()),
+                direct ? home_of(call.in) : nullptr);
 }
 
 // Whether an input lies in a user buffer can differ between ranks, so the pieces are the same
 // either way.
 void Launcher::pull(const Call& call, const Ticket& ticket) {
-  const UserBuffer* home = nullptr;
-  for (const UserBuffer& buffer : user_buffers_) {
-    const bool inside =
-        call.in.data >= buffer.data && call.in.data + call.in.bytes() <= buffer.data + buffer.bytes;
-    if (inside && call.transfer != Transfer::CopyEngine) home = &buffer;
-  }
+  const UserBuffer* home = call.transfer == Transfer::CopyEngine ? nullptr : home_of(call.in);
   const UserBuffer& staging = user_buffers_.front();
   in_pieces(call, ticket, kStagingBytes / kPackBytes, [&](ReduceArgs& args, std::size_t bytes) {
-    const UserBuffer& buffer = home ? *home : staging;
     if (!home) {
       const Span& in = args.in;
       void* to = const_cast<std::byte*>(staging.data);
       if (bytes) PG_CUDA(cuMemcpyAsync, to, in.data, bytes, call.stream);
       args.in = make_span(to, bytes ? bytes / in.row_bytes : 0, in.row_bytes, in.stride);
     }
-    const Grid grid = stream_grid(args);
-    PullArgs pull{args, {}};
-    const std::size_t offset = reinterpret_cast<std::byte*>(args.in.data) - buffer.data;
-    for (int rank = 0; rank < size_; ++rank)
-      pull.address_at[rank] = buffer.address_at[rank] + offset;
-    launch(Kernel::Pull, call, grid.workers + 1, grid.threads, &pull);
+    launch_stream(Kernel::Pull, call, args, home ? home : &staging);
   });
 }
 
@@ -319,9 +329,9 @@ void Launcher::parts(const Call& call, const Ticket& ticket) {
   args.chunk = chunk_for(args.packs, kWarp, size_ - 1);
   const std::size_t worker_bytes = 2 * (size_ - 1) * args.chunk * kPackBytes;
   const u32 workers = std::min<std::size_t>(
-      {max_workers_, ceil_div(args.packs, args.chunk), kStreamBytes / worker_bytes});
+      {max_blocks_, ceil_div(std::max(args.packs, 1u), args.chunk), kStreamBytes / worker_bytes});
   const bool adds = call.what == Collective::ReduceScatter;
-  launch(adds ? Kernel::ReduceScatter : Kernel::Exchange, call, workers + 1, kMaxThreads, &args);
+  launch(adds ? Kernel::ReduceScatter : Kernel::Exchange, call, workers, max_threads_, &args);
 }
 
 void Launcher::local(const Call& call, const std::byte* sum) {
@@ -333,7 +343,7 @@ void Launcher::local(const Call& call, const std::byte* sum) {
     // Nothing waits here, so the blocks need not all be resident.
     constexpr std::size_t kEnoughBlocks = 2048;
     const u32 row_threads = args.epilogue.row_threads;
-    const u32 threads = row_threads ? row_threads : kMaxThreads;
+    const u32 threads = row_threads ? row_threads : kMaxRowThreads;
     const u32 blocks = ceil_div(args.in.packs, row_threads ? args.in.row_packs : threads);
     launch(Kernel::Local, call, std::min<std::size_t>(blocks, kEnoughBlocks), threads, &args);
   });

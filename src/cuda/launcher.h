@@ -114,11 +114,14 @@ class Launcher {
   Grid stream_grid(ReduceArgs& args) const;
   u32 chunk_for(std::size_t packs, u32 unit, u32 ranks) const;
   void launch(Kernel kernel, const Call& call, u32 blocks, u32 threads, void* args);
+  const UserBuffer* home_of(const View& in) const;
+  void launch_stream(Kernel kernel, const Call& call, const ReduceArgs& reduce,
+                     const UserBuffer* home);
   void order(Stream earlier, Stream later);
 
   const int rank_, size_;
   const Hardware hardware_;
-  const u32 max_workers_;
+  const u32 max_blocks_, max_threads_;
   struct {
     bool loaded;
     Function kernels[std::size(kKernelNames)];

@@ -67,7 +67,7 @@ Error Monitor::mismatch() const {
   const int size = health_.topology().size;
   std::map<u64, std::vector<int>> by_signature;
   for (int rank = 0; rank < size; ++rank) {
-    by_signature[status_.greetings[rank].signature].push_back(rank);
+    by_signature[status_.greetings[rank].signature & ~kHasAddress].push_back(rank);
   }
   std::vector<std::vector<int>> parties;
   for (const auto& entry : by_signature) parties.push_back(entry.second);

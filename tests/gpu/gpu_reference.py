@@ -1,7 +1,5 @@
 """Inputs that every rank can make for all ranks, and plain references."""
 
-import math
-
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -39,7 +37,7 @@ def bits(x):
 
 
 def canonical(x):
-    nan = bits(torch.tensor([math.nan]).to(x.dtype)).item()
+    nan = dict(zip(FLOATS, (0x7FC00000, 0x7E00, 0x7FC0), strict=True))[x.dtype]
     return bits(x).masked_fill(x.isnan(), nan).view(x.dtype)
 
 

@@ -105,6 +105,14 @@ def user_buffers(world):
         assert_fused(fused, total(parts)[16:24], fusion)
         assert not in_user_buffer(result)
 
+    for seed, (start, count) in enumerate(((0, buffer.numel()), (world.rank % 2, 4_000_001))):
+        parts = inputs(world, (count,), torch.bfloat16, seed)
+        x = buffer.fill_(7).view(-1)[start : start + count]
+        assert_same(world.allreduce(x.copy_(parts[world.rank]), "avg"), total(parts, "avg"))
+        assert (buffer.view(-1)[start + count :] == 7).all()
+        x = x.copy_(parts[world.rank]) if world.rank else parts[0].clone()
+        assert_same(world.allreduce(x), total(parts), "in place, with one ordinary tensor")
+
     addresses = {world.empty(1 << 20, torch.float32, "cuda").data_ptr() for _ in range(12)}
     assert len(addresses) < 12, "dropped buffers are never freed"
     assert world.empty((0, 3), torch.float32, "cuda").shape == (0, 3)
@@ -121,9 +129,8 @@ def test_user_buffers(gpus):
 
 
 def mnnvl_calls(world):
-    from pgutils.tp import mnnvl
-
     from pgutils import tp
+    from pgutils.tp import mnnvl
 
     rank, size = world.rank, world.size
     mapping = tp.Mapping(world_size=size, rank=rank, tp_size=size)
@@ -163,6 +170,11 @@ def mnnvl_calls(world):
             x.copy_(parts[rank])
             graph.replay()
             assert_fused(result, total(parts), fusion)
+
+        if size == 2 and dtype == torch.float32:
+            out = torch.empty_like(x)
+            torch.compile(plain, backend="aot_eager", fullgraph=True)(x, out, True)
+            assert_same(out, total(parts), "compiled")
 
         with pytest.raises(ValueError, match="buffer_M"):
             plain(x.new_zeros(most // 4096 + 1, 4096), None, False)

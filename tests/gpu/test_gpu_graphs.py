@@ -1,6 +1,7 @@
 """CUDA graphs, streams, several groups, and long mixed runs."""
 
 import random
+import time
 
 import pytest
 import torch
@@ -135,6 +136,25 @@ def test_a_replay_that_races_an_eager_call_is_an_error(two_gpus):
     two_gpus.run(racing_replay)
 
 
+def late_rank(world):
+    """The early ranks wait in full grids, while the late one still needs multiprocessors."""
+    a = draw((2048, 2048), torch.bfloat16, 0)
+    for count in (1 << 19, 1 << 23):
+        parts = inputs(world, (count,), torch.bfloat16)
+        x = world.allreduce(parts[world.rank].clone())
+        x.copy_(parts[world.rank])
+        world.synchronize()
+        if world.rank == 0:
+            time.sleep(0.1)
+            (a @ a).sort()
+        assert_same(world.allreduce(x), total(parts))
+    world.synchronize()
+
+
+def test_waiting_ranks_leave_room_for_a_late_one(gpus):
+    gpus.run(late_rank)
+
+
 def pairs(world):
     with world.split(world.rank // 2) as group:
         for count in (4096, 1 << 19, 1 << 23):
@@ -151,7 +171,7 @@ def test_two_groups_work_at_once(four_gpus):
 
 
 def soak(world, calls):
-    """Epochs start just before their wrap-around, and their 16-bit tags wrap every 65,536 calls."""
+    """Epochs start just before their wrap-around, and their tags wrap every 32,768 launches."""
     rank, size = world.rank, world.size
     shared, own = random.Random(5), random.Random(rank)
     pool = {}
