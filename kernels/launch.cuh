@@ -203,12 +203,12 @@ template <Referee Role, class Work>
 PG_INLINE void collective(const Team& team, Work work, const u64* address_at = nullptr) {
   const u32 workers = gridDim.x - (Role == Referee::Apart);
   wait_for_previous_kernel();
-  if (blockIdx.x == gridDim.x - 1) {
-    referee(team, workers, address_at);
-    if (Role == Referee::Apart) return;
-  }
+  const bool last = blockIdx.x == gridDim.x - 1;
+  if (last) referee(team, workers, address_at);
+  if (last && Role == Referee::Apart) return;
   const Worker worker(team, workers);
-  allow_next_kernel();
+  // One thread speaks for its whole block, so in the last only the referee may.
+  if (!last) allow_next_kernel();
   work(worker);
   __syncthreads();
   if (threadIdx.x == 0) {
