@@ -136,7 +136,8 @@ cdef extern from "dlpack_abi.h" namespace "pgcore::dlpack":
         kCuda
 
     cdef struct DLTensor "pgcore::dlpack::Tensor":
-        pass
+        void* data
+        uint64_t byte_offset
 
     cdef struct Managed:
         pass

@@ -1,8 +1,57 @@
 # The out-of-place sum of pgutils.tp, with its epilogue.
 
+# Inductor's own allocators give ordinary tensors, and skip the argument parser and the dispatcher.
+# DLPack's allocator gives foreign storage, which can neither grow nor take record_stream().
+cdef object allocate_on_host = None
+cdef object allocate_on_gpu = None
+cdef object current_gpu = None
+cdef bint allocators_sought = False
+
+
+cdef int seek_allocators() except -1:
+    global allocate_on_host, allocate_on_gpu, current_gpu, allocators_sought
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    allocate_on_host = getattr(guards, "_empty_strided_cpu", None)
+    current_gpu = getattr(torch._C, "_cuda_getDevice", None)
+    if current_gpu is not None:
+        allocate_on_gpu = getattr(guards, "_empty_strided_cuda", None)
+    allocators_sought = True
+    return 0
+
+
+cdef object new_like(object x, const View* like, DType dtype, void** data):
+    """A contiguous tensor with the shape and the device of `x`, which `like` describes."""
+    cdef DLTensor tensor
+    cdef int d
+    cdef int64_t stride = 1
+    if not allocators_sought:
+        seek_allocators()
+    allocate = allocate_on_gpu if like.on_device() else allocate_on_host
+    shape, strides = PyTuple_New(like.ndim), PyTuple_New(like.ndim)
+    for d in range(like.ndim - 1, -1, -1):
+        put(shape, d, like.shape[d])
+        put(strides, d, stride)
+        stride *= max(like.shape[d], 1)
+    if allocate is None or (like.on_device() and current_gpu() != like.device):
+        result = x.new_empty(shape, dtype=torch_dtypes[<int>dtype])
+    else:
+        result = allocate(shape, strides, torch_dtypes[<int>dtype])
+    if torch_api == NULL:
+        data[0] = <void*><uintptr_t>result.data_ptr()
+    else:
+        torch_api.describe(<void*>result, &tensor)
+        data[0] = <char*>tensor.data + tensor.byte_offset
+    return result
+
+
+cdef inline void put(object items, int index, object item) noexcept:
+    Py_INCREF(item)  # the tuple steals this reference
+    PyTuple_SET_ITEM(items, index, item)
+
+
 cdef object operand(object x, str argument, const View* main, View* view):
     """A contiguous tensor on the input's device."""
-    if not isinstance(x, tensor_type):
+    if not PyObject_TypeCheck(x, <PyTypeObject*>tensor_type):
         raise TypeError(f"{argument} must be a torch tensor, not {type(x).__name__}")
     describe(x, view)
     if main != NULL and view.device != main.device:
@@ -20,7 +69,7 @@ cdef object row_operand(object x, str argument, const View* main, const void** d
     x = operand(x, argument, main, &view)
     if view.dtype != main.dtype:
         raise TypeError(f"{argument} is {x.dtype}: convert it to {DTYPES[<int>main.dtype]}")
-    hidden = main.shape[main.ndim - 1]
+    cdef int64_t hidden = main.shape[main.ndim - 1]
     if <int64_t>view.count() != hidden or (view.ndim and view.shape[view.ndim - 1] != hidden):
         raise ValueError(
             f"{argument} has shape {tuple(x.shape)}: it must have the input's last length, {hidden}"
@@ -42,7 +91,7 @@ cdef tuple describe_fusion(Call* call, object x, bias, residual, weight, scale, 
     residual = operand(residual, "residual", main, &view)
     if view.dtype != main.dtype:
         raise TypeError(f"residual is {residual.dtype}: convert it to {x.dtype}")
-    if view.ndim != main.ndim or any([view.shape[d] != main.shape[d] for d in range(main.ndim)]):
+    if view.ndim != main.ndim or memcmp(view.shape, main.shape, main.ndim * sizeof(int64_t)):
         raise ValueError(
             f"residual has shape {tuple(residual.shape)}: it must be the input's, {tuple(x.shape)}"
         )
@@ -52,18 +101,19 @@ cdef tuple describe_fusion(Call* call, object x, bias, residual, weight, scale, 
     call.fusion.eps = eps
     if not call.fusion.eps >= 0:
         raise ValueError(f"eps={eps} is not valid: use a small number from 0 up")
-    if scale is None:
-        normed = torch.empty_like(x) if normed is None else normed
-    else:
+    if scale is not None:
         scale = operand(scale, "scale", main, &view)
         if view.dtype != DType.Float32 or view.count() != 1:
             raise ValueError(
                 f"scale is {scale.dtype} of shape {tuple(scale.shape)}: pass one float32 element"
             )
         call.fusion.scale = <float*>view.data
-        normed = torch.empty_like(x, dtype=torch_dtypes[<int>DType.Float8E4M3])
-    describe_tensor(normed, &view)
-    call.fusion.normed = view.data
+        normed = new_like(x, main, DType.Float8E4M3, &call.fusion.normed)
+    elif normed is None:
+        normed = new_like(x, main, main.dtype, &call.fusion.normed)
+    else:
+        describe_tensor(normed, &view)
+        call.fusion.normed = view.data
     call.fusion.hidden = main.shape[main.ndim - 1]
     return normed, bias, residual, weight, scale
 
@@ -81,8 +131,8 @@ cdef object allreduce_tp(Group group, object x, object algorithm, int transfer, 
         if fusion is not None:
             bias, residual, weight, scale, eps = fusion
             kept = describe_fusion(&call, x, bias, residual, weight, scale, eps)
-        out = torch.empty_like(x)
-        describe_tensor(out, &call.out)
+        call.out.alias(call.input)
+        out = new_like(x, &call.input, call.input.dtype, <void**>&call.out.data)
         if call.on_device():
             call.stream = current_stream(call.input.device)
     except Exception as error:
