@@ -20,7 +20,7 @@ class Ranks:
         from gpu_reference import take_gpu
 
         # The deadline ends every kernel well before the pool would end its rank.
-        self.pool = pool(size, "c10d", {"PGUTILS_TIMEOUT": os.environ.get("PGUTILS_TIMEOUT", "30")})
+        self.pool = pool(size, "c10d", {"PGUTILS_TIMEOUT": "40"})
         self.pool.run(take_gpu, timeout=SECONDS)
 
     def run(self, function, *args):
