@@ -57,8 +57,13 @@ class Offer:
 
     def serve(self, fd: int) -> None:
         self._stop = os.eventfd(0)
-        self._thread = threading.Thread(target=self._serve, args=[fd], name="pgutils", daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=self._serve, args=[fd], name="pgutils", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            os.close(self._stop)
+            raise OSError(str(error)) from error
+        self._thread = thread
 
     def _serve(self, fd: int) -> None:
         """Never waits for any one client, so a stranger cannot hold up the ranks."""

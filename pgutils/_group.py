@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from . import _arguments, _config, _registry, _setup, _shared, _wrapping
 from ._backends import Backend, absent
-from ._errors import TimeoutError
+from ._errors import Error, TimeoutError
 from ._link import Link
 from ._native import core
 
@@ -182,13 +182,21 @@ class Group(core.Group):
         with contextlib.ExitStack() as stack:
             stack.callback(self._backend.close)
             if self._link is not None:
-                stack.callback(self._link.close, farewell)
+                sound = not farewell and self._is_sound()
+                stack.callback(self._link.close, farewell, self.timeout if sound else 0)
             if self._cuda is not None:
                 stack.callback(self._cuda.close)
             if self._unshared is not None:
                 stack.callback(self._unshared._end, farewell)
             self._wrapped = None
             self._close(farewell)
+
+    def _is_sound(self) -> bool:
+        try:
+            self._check()
+        except Error:
+            return False
+        return True
 
     def __enter__(self) -> Self:
         return self

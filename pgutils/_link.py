@@ -36,6 +36,7 @@ class Link:
         self._transport, self._remote, self._leads = transport, frozenset(remote), leads
         self._changed = threading.Condition()
         self._unsent = dict.fromkeys(remote, 0)
+        self._owed: set[int] = set()  # those for which part of a message is unsent
         self._present = set(remote)  # those that may still send a frame
         self._surveys = 0
         self._answers: dict[int, tuple[int, int]] = {}
@@ -65,6 +66,9 @@ class Link:
         if self._unsent[rank] >= _WINDOW:
             return False
         self._send(rank, _RECORD, head, body)
+        with self._changed:
+            if self._unsent[rank]:
+                self._owed.add(rank)
         return True
 
     def probe(self, rank: int) -> None:
@@ -89,15 +93,22 @@ class Link:
         self._broken = True
         self._tell(list(self._present), _Frame.BROKEN, kind, text, ranks)
 
-    def close(self, farewell: str) -> None:
-        """Stays until the peers have all that this rank sent: a closed connection may lose it."""
-        with self._changed:
-            self._closing = True
-            present = list(self._present)
-        self._answer_goodbyes()
-        self._tell(present, _Frame.GOODBYE, self._core.calls(), self._exchanges, farewell)
-        patience = _SURVEY_SECONDS if self._broken or farewell else _GOODBYE_SECONDS
+    def close(self, farewell: str, timeout: float) -> None:
+        """Stays until the peers have all that this rank sent: a closed connection may lose it.
+
+        `timeout` bounds the wait for messages to go out. It is 0 if they no longer matter.
+        """
         try:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._broken or not self._owed & self._present,
+                    min(timeout, threading.TIMEOUT_MAX),
+                )
+                self._closing = True
+                present = list(self._present)
+            self._answer_goodbyes()
+            self._tell(present, _Frame.GOODBYE, self._core.calls(), self._exchanges, farewell)
+            patience = _GOODBYE_SECONDS if timeout and not self._broken else _SURVEY_SECONDS
             with self._changed:
                 self._changed.wait_for(
                     lambda: not self._present and not any(self._unsent.values()), patience
@@ -145,8 +156,10 @@ class Link:
                 self._answers[source] = (fields[0], fields[1])
                 self._changed.notify_all()
         elif kind is _Frame.BROKEN:
-            self._broken = True
             self._core.fail(fields[0], fields[1], fields[2], False)
+            with self._changed:
+                self._broken = True
+                self._changed.notify_all()
         elif kind is _Frame.GOODBYE:
             self._core.note_departure(source, fields[0], fields[2])
             with self._changed:
@@ -161,6 +174,8 @@ class Link:
         with self._changed:
             was_full = self._unsent[rank] >= _WINDOW
             self._unsent[rank] -= size
+            if not self._unsent[rank]:
+                self._owed.discard(rank)
             self._changed.notify_all()
         if was_full:
             self._core.wake()

@@ -21,8 +21,13 @@ exit_hooks: list[Callable[[], None]] = []
 os.register_at_fork(after_in_child=open_groups.clear)
 
 
-def add(group: "Group") -> None:
+def watch_exit() -> None:
+    """From now on, this process closes its groups at exit, and ends its MPI job on an error."""
     _watch_exit(os.getpid())
+
+
+def add(group: "Group") -> None:
+    watch_exit()
     open_groups[id(group)] = group
 
 

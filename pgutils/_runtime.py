@@ -85,6 +85,7 @@ def _start_mpi(timeout: float) -> Any:
     # MPI's start waits for every rank, and nothing can interrupt it or undo it.
     last_words = f"pgutils.TimeoutError: MPI did not start: {absent([], timeout)}"
     mpi = core.call_or_exit(_load_mpi, max(timeout, 10), last_words)
+    _registry.watch_exit()
     size = mpi.COMM_WORLD.size
     if launcher.name in ("mpiexec", "srun") and (
         launcher.rank >= size if launcher.size is None else launcher.size != size

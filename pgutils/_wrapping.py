@@ -78,6 +78,7 @@ def _wrap_mpi(
     if group is not None and not group._closed:
         return same_options(group, timeout, reproducible)
     _close_before_finalize()
+    _registry.watch_exit()
     timeout = timeout or _config.timeout() or _config.DEFAULT_TIMEOUT
     backend = mpi.MpiBackend.wrap(comm, timeout)
     group = create(

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from . import MAX_FRAME, Listener
+from .._errors import BackendError
+from . import MAX_FRAME, Listener, unshared
 
 _NEVER = timedelta(days=3650)
 _FRAME_TAG, _UNUSED_TAG = 0, 1
@@ -25,7 +26,14 @@ _IDLE_SENDER = 2.0  # seconds until a thread with no frames to wait for ends
 def _connect(store: Any, prefix: str, rank: int, size: int, timeout: float) -> Any:
     # The ranks have just met, and this wait cannot be interrupted: neither very short nor endless.
     limit = timedelta(seconds=min(max(timeout, 10), 300))
-    backend = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit)
+    try:
+        with unshared.new_connections():
+            backend = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, limit)
+    except RuntimeError as error:
+        raise BackendError(
+            "gloo could not connect the ranks that share no memory: check that they all live, and "
+            f"that GLOO_SOCKET_IFNAME names an interface that joins them. The cause: {error}"
+        ) from error
     backend._set_default_timeout(_NEVER)  # the core keeps the deadline
     return backend
 

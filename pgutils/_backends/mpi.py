@@ -12,6 +12,7 @@ from typing import Any
 from mpi4py import MPI
 
 from .._errors import BackendError, ConfigError
+from .._native import core
 from .._polling import nap, poll
 from . import MAX_FRAME, Listener, Transport, absent
 
@@ -34,11 +35,16 @@ class _Private:
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.users = 0
 
-    def among(self, members: list[int], key: str) -> Any:
+    def among(self, members: list[int], key: str, timeout: float) -> Any:
+        """MPI has no nonblocking form of this, so a member that never comes ends the process."""
+        seconds, tag = max(timeout, 10), zlib.crc32(key.encode()) % _MAX_TAG
+        last_words = f"pgutils.TimeoutError: {absent([], seconds)}"
         everyone = self.comm.Get_group()
         chosen = everyone.Incl(members)
         try:
-            return self.comm.Create_group(chosen, zlib.crc32(key.encode()) % _MAX_TAG)
+            return core.call_or_exit(
+                lambda: self.comm.Create_group(chosen, tag), seconds, last_words
+            )
         finally:
             chosen.Free()
             everyone.Free()
@@ -86,11 +92,13 @@ class MpiBackend:
                 "leave mpi4py.rc.thread_level at 'multiple', or set PGUTILS_BACKEND=c10d"
             )
         try:
-            frames = self._private.among(self._members, self._key)
+            frames = self._private.among(self._members, self._key, timeout)
             if self.rank not in leaders:
                 return MpiTransport(frames, None)
             firsts = [self._members[rank] for rank in leaders]
-            return MpiTransport(frames, self._private.among(firsts, self._key + "/leaders"))
+            return MpiTransport(
+                frames, self._private.among(firsts, self._key + "/leaders", timeout)
+            )
         except MPI.Exception as error:
             raise BackendError(f"MPI could not make a communicator: {error}") from error
 
@@ -182,8 +190,8 @@ class MpiTransport:
 
     def close(self) -> None:
         self._closing = True
-        self._thread.join()
-        if self._sends or self._request is not None:
+        self._thread.join(2)  # it may wait for a send that a signal handler closes the group under
+        if self._sends or self._request is not None or self._thread.is_alive():
             _abandoned.append(self)
         elif not MPI.Is_finalized():
             self._frames.Free()

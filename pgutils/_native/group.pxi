@@ -26,7 +26,8 @@ cdef class Group:
         options.timeout = timeout
         options.crowded = crowded
         options.oneshot_max = oneshot_max
-        self.owner = make_group(options)
+        with nogil:  # it takes a lock whose holder may be waiting for the GIL
+            self.owner = make_group(options)
         self.native = self.owner.get()
         attach_cuda(self.native[0], <void*>self, serve_cuda)
         self.rank, self.size = rank, len(hosts)

@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::size_t kMostUnreported = 64;
 
+// A queued call that ran on this thread was interrupted. That belongs to the wait that ran it.
+thread_local bool t_interrupted = false;
+
 Topology checked_topology(const GroupOptions& options) {
   Topology topology(options.rank, options.hosts);
   if (topology.size > kMaxRanks || topology.widest > kMaxLocalRanks) {
@@ -23,6 +26,11 @@ Topology checked_topology(const GroupOptions& options) {
   return topology;
 }
 
+[[noreturn]] void refuse_nested_call(const Health& health) {
+  fail(ErrorKind::Other, "this thread is already inside a collective on group \"", health.name(),
+       "\": do not call the group from a signal handler");
+}
+
 }  // namespace
 
 // The group's turn, for a scope.
@@ -31,8 +39,7 @@ class Group::Hold {
   Hold(Group& group, Interrupt interrupt) : group_(group), nested_(group.queue_.held_here()) {
     if (nested_) {
       if (std::exchange(group.lent_, false)) return;
-      fail(ErrorKind::Other, "this thread is already inside a collective on group \"",
-           group.health_.name(), "\": do not call the group from a signal handler");
+      refuse_nested_call(group.health_);
     }
     bool interrupted = false;
     group.queue_.acquire([&] {
@@ -75,12 +82,17 @@ Group::Group(GroupOptions options)
       mailbox_(segment_, health_),
       offsets_(topology_.size + 1) {}
 
-Group::~Group() { close("", nullptr); }
+Group::~Group() {
+  close("", nullptr);
+  // A close from inside a call could not join these threads.
+  mailbox_.stop();
+  queue_.stop();
+}
 
 void Group::close(const std::string& farewell, Interrupt interrupt) {
   if (health_.forked() || closing_.exchange(true)) return;
   // A signal handler may close the group under a call of its own thread.
-  const bool inside_call = queue_.held_here();
+  const bool inside_call = queue_.held_here() || mailbox_.in_wire_here();
   std::optional<Error> interruption;
   try {
     if (farewell.empty() && !inside_call && !health_.broken()) {
@@ -95,24 +107,32 @@ void Group::close(const std::string& farewell, Interrupt interrupt) {
   } catch (const Error& error) {
     interruption = error;
   }
-  health_.close();
-  mailbox_.stop();
-  if (!inside_call) {
+  health_.close(farewell);
+  if (inside_call) {
+    health_.desert();
+  } else {
+    mailbox_.stop();
     {
       Hold after_running_calls(*this, nullptr);
     }
     queue_.stop();
   }
-  health_.depart(farewell);
-  if (hosts_ && (inside_call || hosts_->exchange_pending())) segment_.mapping().leak();
-  if (!inside_call) segment_.mapping().release();
+  health_.depart();
+  if (hosts_ && (inside_call || hosts_->exchange_pending())) {
+    // The backend may still send from the outbox, which must not turn into zeros.
+    segment_.mapping().leak();
+    segment_.mapping().close_file();
+  } else if (!inside_call) {
+    segment_.mapping().release();
+  }
   if (interruption) throw *interruption;
 }
 
 void Group::abort(const std::string& reason) {
   if (health_.forked()) throw health_.failure();
   const int rank = topology_.rank;
-  health_.fail(Error(ErrorKind::Peer, cat("rank ", rank, " aborted: ", reason), {rank}));
+  health_.fail(Error(ErrorKind::Peer,
+                     cat("rank ", rank, " aborted: ", reason, health_.last_calls()), {rank}));
 }
 
 void Group::refuse(Call& call, const std::string& reason) {
@@ -184,6 +204,10 @@ void Group::execute_queued(QueuedCall& work) {
     execute(work.call);
   } catch (const std::exception&) {
     work.error = current_error();
+    if ((t_interrupted = work.error->kind == ErrorKind::Interrupt)) {
+      health_.abandon(*work.error);
+      work.error = health_.failure();
+    }
     std::lock_guard lock(mutex_);
     if (unreported_.size() < kMostUnreported) unreported_.emplace(work.ticket, *work.error);
   }
@@ -195,7 +219,9 @@ void Group::wait(QueuedCall& work, double timeout, Interrupt interrupt) {
   if (!work.done() && health_.forked()) throw health_.failure();
   // Only a wait with no limit of its own can run the calls itself.
   while (timeout < 0 && !work.done() && queue_.help(interrupt)) {
+    if (std::exchange(t_interrupted, false)) fail(ErrorKind::Interrupt, "interrupted");
   }
+  if (!work.done() && queue_.held_here()) refuse_nested_call(health_);
   const auto done = [&] { return work.done(); };
   const auto nothing = [] {};
   const auto no_warning = [] { return std::string(); };
@@ -270,7 +296,11 @@ void Group::take_steps(Turn& turn, const std::optional<Error>& late_refusal, F s
   } catch (const SettledError&) {
     throw;
   } catch (const std::exception&) {
-    health_.abandon(current_error());
+    const Error error = current_error();
+    health_.abandon(error);
+    if (health_.closed()) health_.desert();
+    // A lost connection is only the consequence if the group broke for another reason first.
+    if (error.kind == ErrorKind::Backend) health_.check();
     throw;
   }
 }

@@ -141,6 +141,7 @@ std::size_t decode_shape(const std::byte* from, std::size_t available, View& vie
   bool valid = view.present() && view.kind <= Kind::Object && head[1] < kDTypeCount &&
                view.ndim <= kMaxDims && shape_bytes(view) <= available;
   for (int d = 0; valid && d < view.ndim; ++d) std::memcpy(&view.shape[d], from + 8 * (1 + d), 8);
+  if (view.kind == Kind::Object) valid = valid && view.ndim == 1;  // its length is read as shape[0]
   if (!valid || !addressable(view)) fail(ErrorKind::Backend, "a peer sent a damaged shape");
   view.writable = true;
   view.make_contiguous();

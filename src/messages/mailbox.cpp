@@ -74,6 +74,16 @@ void Mailbox::guarded(F action) {
   }
 }
 
+// Throws where waiting for the lock would never end.
+std::unique_lock<std::mutex> Mailbox::lock_for_caller() {
+  if (mutex_.try_lock()) return {mutex_, std::adopt_lock};
+  if (in_wire_here()) {
+    fail(ErrorKind::Other, "this thread is already inside a send or a receive on group \"",
+         health_.name(), "\": do not call the group from a signal handler");
+  }
+  return std::unique_lock(mutex_);
+}
+
 void Mailbox::complete(Message& message) {
   if (message.asynchronous) --asynchronous_;
   message.complete();
@@ -86,7 +96,7 @@ void Mailbox::send(Message& message) {
   if (health_.declared_fate(message.peer) != Fate::Here) {
     health_.raise(health_.peer_error({int(message.peer)}, words(message)));
   }
-  std::lock_guard lock(mutex_);
+  const auto lock = lock_for_caller();
   health_.check();
   std::deque<Message*>& queue = sends_[message.peer];
   queue.push_back(&message);
@@ -128,7 +138,11 @@ bool Mailbox::push(Message& message) {
       health_.bells().wake(topology_.index_of[peer]);
     } else {
       body_bytes = std::min(body_bytes, kWireRecord);
-      if (!health_.wire().post(peer, head, head_bytes, body, body_bytes)) break;
+      const auto post = [&](Wire& wire) {
+        return wire.post(peer, head, head_bytes, body, body_bytes);
+      };
+      if (!in_wire(post)) break;
+      health_.check();  // a signal handler may have closed the group
     }
     wrote = message.started = true;
     message.moved += body_bytes;
@@ -177,7 +191,7 @@ bool Mailbox::refuse(Message& receiver, int source, std::int64_t tag, const View
 }
 
 void Mailbox::receive(Message& message) {
-  std::lock_guard lock(mutex_);
+  const auto lock = lock_for_caller();
   health_.check();
   const auto found = std::find_if(early_.begin(), early_.end(), [&](const auto& arrival) {
     return matches(message, arrival->peer, arrival->tag);
@@ -302,7 +316,7 @@ bool Mailbox::has_mail() const {
 
 bool Mailbox::advance_here(bool sends_too) {
   if (!(sends_too && sending()) && !has_mail()) return false;
-  std::lock_guard lock(mutex_);
+  const auto lock = lock_for_caller();
   bool moved = false;
   if (health_.broken()) return false;
   guarded([&] {
@@ -319,7 +333,9 @@ bool Mailbox::advance(bool everywhere) {
   if (!everywhere) return moved;
   Registry& registry = Registry::get();
   if (std::unique_lock lock(registry.mutex, std::try_to_lock); lock) {
-    for (Mailbox* other : registry.mailboxes) moved |= other != this && other->advance_here(false);
+    for (Mailbox* other : registry.mailboxes) {
+      if (other != this && !other->in_wire_here()) moved |= other->advance_here(false);
+    }
   }
   return moved;
 }

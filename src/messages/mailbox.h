@@ -3,6 +3,8 @@
 // method, but never with the interpreter's lock held, since the wire takes it under ours.
 #pragma once
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -36,6 +38,8 @@ class Mailbox final : public Errands {
   // Breaks the group and throws if a pending message needs a rank that is gone, or has stalled.
   void inspect();
   bool sending() const { return sending_ != 0; }
+  // Whether this thread called the wire under our lock, and has come back through a signal handler.
+  bool in_wire_here() const { return in_wire_.load(std::memory_order_relaxed) == pthread_self(); }
 
   // Once the group is broken or closed: fails all that is pending, and touches no buffer
   // afterwards.
@@ -49,6 +53,13 @@ class Mailbox final : public Errands {
   bool advance_here(bool sends_too);
   template <class F>
   void guarded(F action);
+  template <class F>
+  auto in_wire(F action) {
+    in_wire_.store(pthread_self(), std::memory_order_relaxed);
+    Finally back([&] { in_wire_.store(0, std::memory_order_relaxed); });
+    return action(health_.wire());
+  }
+  std::unique_lock<std::mutex> lock_for_caller();
 
   // These need the lock.
   bool push(Message& message);
@@ -79,6 +90,7 @@ class Mailbox final : public Errands {
   std::deque<std::unique_ptr<Message>> early_;  // arrivals that no receive has matched
   std::vector<Message*> inflow_;                // by sender: where its next record goes
   std::atomic<int> sending_{0}, asynchronous_{0};
+  std::atomic<pthread_t> in_wire_{0};
   double next_probe_ = 0;
 
   std::condition_variable work_;

@@ -98,7 +98,7 @@ void Mailbox::inspect() {
       while (topology_.is_local(rank) && drain(topology_.index_of[rank])) {
       }
     } else if (probe && !topology_.is_local(rank)) {
-      health_.wire().probe(rank);
+      in_wire([&](Wire& wire) { wire.probe(rank); });
     }
   }
 

@@ -50,10 +50,13 @@ Error Health::failure() const {
 }
 
 void Health::fail(const Error& cause, bool tell_other_hosts) {
+  if (!forked() && !closed()) record(cause, tell_other_hosts);
+}
+
+void Health::record(const Error& cause, bool tell_other_hosts) {
   std::uint32_t sound = GroupState::kSound;
-  if (forked() || closed()) return;
   const std::string text = !tell_other_hosts
-                               ? cause.what()
+                               ? cat(cause.what(), last_calls())
                                : cat(cause.what(), "\nGroup \"", name_,
                                      "\" is broken, and raises this error from now on.");
   if (!state_.phase.compare_exchange_strong(sound, GroupState::kBreaking)) return;
@@ -89,6 +92,14 @@ void Health::abandon(const Error& cause) {
   }
 }
 
+void Health::desert() {
+  const int rank = topology_.rank;
+  const std::string what = farewell_.empty() ? "closed the group" : cat("exited on ", farewell_);
+  record(Error(ErrorKind::Peer, cat("rank ", rank, " ", what, ", during a call", last_calls()),
+               {rank}),
+         true);
+}
+
 Fate Health::declared_fate(int rank) const {
   if (topology_.is_local(rank)) return Fate(state(rank).fate.load(std::memory_order_acquire));
   std::lock_guard lock(mutex_);
@@ -122,14 +133,15 @@ void Health::note_departure(int remote_rank, Fate fate, std::uint64_t calls,
   bells_.wake_self();
 }
 
-void Health::close() {
+void Health::close(const std::string& farewell) {
+  farewell_ = farewell;
   closed_ = true;
   bells_.wake_self();
 }
 
-void Health::depart(const std::string& farewell) {
-  store_text(self_.farewell, farewell);
-  self_.fate = std::uint32_t(farewell.empty() ? Fate::Closed : Fate::Crashed);
+void Health::depart() {
+  store_text(self_.farewell, farewell_);
+  self_.fate = std::uint32_t(farewell_.empty() ? Fate::Closed : Fate::Crashed);
   bells_.wake_all();
 }
 
@@ -175,7 +187,8 @@ std::string Health::last_calls() const {
   }
   std::map<std::vector<int>, std::string> by_ranks;
   for (const auto& [call, ranks] : by_call) by_ranks[ranks] = call;
-  std::string text = cat("\nLast calls on group \"", name_, "\" on this host:");
+  std::string text =
+      cat("\nLast calls on group \"", name_, "\", on the host of rank ", topology_.local()[0], ":");
   for (const auto& [ranks, call] : by_ranks) text += cat("\n  ", name_ranks(ranks), ": ", call);
   return text;
 }

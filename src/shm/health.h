@@ -46,6 +46,9 @@ class Health {
   [[noreturn]] void raise(const Error& cause);
   // Breaks the group because this rank left a call halfway, with that error.
   void abandon(const Error& cause);
+  // The same for a call that close() has cut short, when nothing else can break the group any more.
+  // The peers must know: the caller has its buffers back, and they may still be reading them.
+  void desert();
 
   // Publishes the call that this rank starts.
   void enter(std::uint64_t number, const Call& call, bool kernel) {
@@ -71,10 +74,10 @@ class Health {
   std::vector<int> left_before(std::uint64_t number) const;
   void note_departure(int remote_rank, Fate fate, std::uint64_t calls, const std::string& farewell);
 
-  // Fails this rank's calls from now on.
-  void close();
-  // Tells this host that this rank has left. `farewell` is empty, or the error that it exits on.
-  void depart(const std::string& farewell);
+  // Fails this rank's calls from now on. `farewell` is empty, or the error that it exits on.
+  void close(const std::string& farewell);
+  // Tells this host that this rank has left.
+  void depart();
 
   // `during` names the wait, as in "call 7, barrier()".
   Error peer_error(const std::vector<int>& ranks, const std::string& during) const;
@@ -92,6 +95,7 @@ class Health {
 
   RankState& state(int rank) const { return segment_.rank(topology_.index_of[rank]); }
   std::string farewell(int rank) const;
+  void record(const Error& cause, bool tell_other_hosts);
 
   const std::string name_;
   const Topology& topology_;
@@ -102,6 +106,7 @@ class Health {
   const Bells bells_;
   const std::uint64_t process_ = this_process();
   std::atomic<bool> closed_{false};
+  std::string farewell_;  // written before `closed_`
 
   mutable std::mutex mutex_;
   std::map<int, Departure> departures_;  // of ranks on other hosts
