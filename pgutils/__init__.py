@@ -10,6 +10,7 @@ from ._native.core import Work
 from ._results import Gathered, Message
 from ._runtime import get_local_pg, get_world_pg, init, init_pg, local, shutdown, use_mpi, world
 from ._tensors import wrap_tensor
+from .integrations._register import register_backend
 
 __all__ = [
     "BackendError",
@@ -29,6 +30,7 @@ __all__ = [
     "init_pg",
     "local",
     "pgcheck",
+    "register_backend",
     "shutdown",
     "use_mpi",
     "world",

@@ -47,6 +47,7 @@ class Group(core.Group):
     _unshared: "Group | None" = None  # the same ranks with no shared memory, made by pgutils.tp
     _wrapped: Any = None  # the c10d group or the communicator
     _standing = False  # world() or local()
+    _serves_torch = False  # beneath a c10d group, and ends with that
     _closed = False
     _subgroups_made: collections.Counter[tuple[int, ...]]
 

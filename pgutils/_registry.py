@@ -31,11 +31,12 @@ def add(group: "Group") -> None:
     open_groups[id(group)] = group
 
 
-def close_all(farewell: str = "") -> None:
+def close_all(farewell: str = "", *, spare_torchs: bool = False) -> None:
     """Closes every group, newest first, even if one raises."""
     with contextlib.ExitStack() as stack:
         for group in list(open_groups.values()):
-            stack.callback(group._end, farewell)
+            if not (spare_torchs and group._serves_torch):
+                stack.callback(group._end, farewell)
 
 
 def close_mpi_groups() -> None:

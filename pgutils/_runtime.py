@@ -240,7 +240,7 @@ def shutdown() -> None:
     with _lock:
         _job = None
         try:
-            _registry.close_all()
+            _registry.close_all(spare_torchs=True)
         finally:
             _started.close()
 

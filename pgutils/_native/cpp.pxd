@@ -218,6 +218,7 @@ cdef extern from "core/group.h" namespace "pgcore" nogil:
         void submit(QueuedCall&) except +set_python_error
         void send(NativeMessage&) except +set_python_error
         void receive(NativeMessage&) except +set_python_error
+        bint withdraw(NativeMessage&) except +set_python_error
         void wait(QueuedCall&, double, Interrupt) except +set_python_error
         void wait(NativeMessage&, double, Interrupt) except +set_python_error
         void synchronize(Interrupt) except +set_python_error

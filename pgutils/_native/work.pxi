@@ -92,6 +92,14 @@ cdef class Work:
                     self.concluded = True
         return self.result
 
+    def _withdraw(self):
+        """Ends a receive that has matched nothing, and says whether this was one."""
+        cdef bint withdrawn = False
+        if self.receives:
+            with nogil:
+                withdrawn = self.group.native.withdraw(self.message[0])
+        return withdrawn
+
     cdef object conclude(self):
         if self.queued != NULL:
             return conclude(self.group, &self.queued.call, self.x, self.target)

@@ -51,6 +51,7 @@ class Group final : private DeviceHost {
   // pending.
   void send(Message& message);
   void receive(Message& message);
+  bool withdraw(Message& message) { return !health_.forked() && mailbox_.withdraw(message); }
 
   // Throw the operation's error, or a Timeout error that leaves it pending. With a negative
   // `timeout` the operation's own deadline applies.

@@ -348,6 +348,14 @@ bool Mailbox::cancel(Message& message) {
   return true;
 }
 
+bool Mailbox::withdraw(Message& message) {
+  if (!cancel(message)) return false;
+  std::lock_guard lock(mutex_);
+  message.error = Error(ErrorKind::Other, words(message) + " was withdrawn before it matched");
+  complete(message);
+  return true;
+}
+
 bool Mailbox::unmatched(const Message& message) {
   std::lock_guard lock(mutex_);
   return std::find(receives_.begin(), receives_.end(), &message) != receives_.end();

@@ -26,6 +26,8 @@ class Mailbox final : public Errands {
   void receive(Message& message);
   // Withdraws a receive, unless it has matched.
   bool cancel(Message& message);
+  // Fails an asynchronous receive, unless it has matched.
+  bool withdraw(Message& message);
   bool unmatched(const Message& message);
   // These read a pending message safely.
   int peer(const Message& message);

@@ -1,0 +1,252 @@
+"""c10d's Work and futures, for calls that have ended, run on the host, or run on a CUDA stream."""
+
+import datetime
+import queue
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from ... import _errors
+from ..._native import core
+from . import plans
+
+Timeout = datetime.timedelta | None
+
+
+def _tensors_future(tensors: Sequence[torch.Tensor]) -> Future:
+    """Its waiters' streams follow the stream on which it is completed."""
+    return Future(devices=list({x.device for x in tensors if x.is_cuda}))
+
+
+class Work(dist.Work):
+    """A call that has succeeded. c10d reads a wait of zero as one with no limit of its own."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> Exception | None:
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._tensors
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Future:
+        future = _tensors_future(self._tensors)
+        future.set_result(self._tensors)
+        return future
+
+
+class StreamWork(Work):
+    """A call on CUDA tensors, which is all that `stream` has been given so far."""
+
+    def __init__(self, tensors: list[torch.Tensor], stream: torch.cuda.Stream) -> None:
+        super().__init__(tensors)
+        self._stream, self._event = stream, stream.record_event()
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        return True
+
+    def is_completed(self) -> bool:
+        return self._event.query()
+
+    def get_future(self) -> Future:
+        with torch.cuda.stream(self._stream):
+            return super().get_future()
+
+
+class HostWork(Work):
+    """A queued call or a message. The first thread to see it end makes its copies."""
+
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        native: core.Work,
+        finisher: "Finisher",
+        copies: plans.Copies = (),
+        *,
+        in_order: bool = True,
+    ) -> None:
+        super().__init__(tensors)
+        self._native, self._finisher, self._copies = native, finisher, copies
+        self._in_order = in_order
+        self._lock = threading.RLock()  # a future's callback may come back to this work
+        self._ended = False
+        self._error: Exception | None = None
+        self._outcome: Any = None
+        self._promise: Future | None = None
+        self._future: Future | None = None
+        if copies:
+            finisher.finish(self)
+
+    def finish(self, timeout: Timeout = None) -> None:
+        """Raises only if the call goes on."""
+        error = None
+        try:
+            self._outcome = self._native.wait(timeout or None)
+        except _errors.TimeoutError as late:
+            if timeout and not self._native.is_completed():
+                raise
+            # A receive that stayed posted would take a later message from its rightful owner.
+            error = late if not timeout and self._native._withdraw() else self._last_word()
+        except Exception as failure:
+            error = failure
+        except BaseException:
+            self._native._withdraw()
+            raise
+        self._end(error)
+
+    def _last_word(self) -> Exception | None:
+        """A wait ran out, but the call has ended or matched since."""
+        try:
+            self._outcome = self._native.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def _end(self, error: Exception | None) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            if error is None and self._copies:
+                try:
+                    plans.copy(self._copies)
+                except RuntimeError as failure:
+                    error = failure
+            self._ended, self._error, self._copies = True, error, ()
+            if self._promise is not None:
+                self._keep_promise(self._promise)
+
+    def _keep_promise(self, promise: Future) -> None:
+        if self._error is None:
+            promise.set_result(self._tensors)
+        else:
+            promise.set_exception(self._error)
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        self.finish(timeout)
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        if not self._ended and self._native.is_completed():
+            self.finish()
+        return self._ended
+
+    def exception(self) -> Exception | None:
+        return self._error if self.is_completed() else None
+
+    def _source_rank(self) -> int:
+        self.wait()
+        if self._outcome is None or self._in_order:
+            raise ValueError("only a receive has a source rank")
+        return self._outcome.source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            promise = self._promise = _tensors_future(self._tensors)
+            # set_exception stores the error as a value, which C++ waiters such as DDP would take
+            # for the result. One that a callback raises is an error to them too.
+            future = self._future = promise.then(lambda kept: kept.value())
+            if self._ended:
+                self._keep_promise(promise)
+                return future
+        if self._in_order:
+            self._finisher.finish(self)
+        else:
+            self._finisher.finish_apart(self)
+        return future
+
+
+class Batch(Work):
+    """The calls of one coalescing block."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__([x for work in works for x in work._tensors])
+        self._works = works
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> Exception | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def get_future(self) -> Future:
+        self.wait()
+        return super().get_future()
+
+
+class Finisher:
+    """Threads that wait for a group's works, so that these end without their caller."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[HostWork | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._others: list[threading.Thread] = []
+
+    def finish(self, work: HostWork) -> None:
+        """For collectives, which end in the order of their calls."""
+        if threading.current_thread() is self._thread:
+            return work.finish()  # the callback that we are in may wait for this future
+        with self._lock:
+            if self._thread is None:
+                self._thread = _start(self._serve)
+            self._queue.put(work)
+
+    def finish_apart(self, work: HostWork) -> None:
+        """For messages, which end in any order."""
+        with self._lock:
+            self._others = [*filter(threading.Thread.is_alive, self._others), _start(work.finish)]
+
+    def _serve(self) -> None:
+        while (work := self._queue.get()) is not None:
+            work.finish()
+            del work  # or its tensors would live until the next call
+
+    def join(self) -> None:
+        """Once the group is closed. A thread still in torch's C++ at exit aborts the process."""
+        with self._lock:
+            threads, self._others = self._others, []
+            if self._thread is not None:
+                threads.append(self._thread)
+                self._queue.put(None)
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join()
+        self._thread = None
+
+
+def _start(target: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, name="pgutils-futures", daemon=True)
+    thread.start()
+    return thread
