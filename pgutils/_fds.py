@@ -5,6 +5,7 @@ descriptor goes only to a process of the same user that shows a token sent over 
 """
 
 import contextlib
+import ctypes
 import fcntl
 import hmac
 import os
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 _TOKEN_BYTES = 32
 _FETCH_SECONDS = 20.0  # the server is known to be running, so this is only a bound
 _MOST_WAITING = 600  # connections yet to show a token; above the most ranks on a host
+
+# Linux's values. Pythons built against an old C library, such as conda's, have no names for them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1033, 1, 2
 
 
 class Ticket(NamedTuple):
@@ -170,10 +175,13 @@ def share_fds(group: "Group", fd: int | None) -> list[int | None]:
 
 def sealed_memory(size: int) -> int:
     """A file of zeros that lives in memory, and that no holder can shrink under the others."""
-    fd = os.memfd_create("pgutils", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    libc = ctypes.CDLL(None, use_errno=True)
+    fd = libc.memfd_create(b"pgutils", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)
     except OSError:
         os.close(fd)
         raise
