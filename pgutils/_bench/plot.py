@@ -36,7 +36,7 @@ def save(report: Report, path: Path) -> None:
     figure.suptitle(f"{report.ranks} ranks on {text.machine(report)}", fontsize="medium", wrap=True)
     for index, (title, curves) in enumerate(panels.items()):
         axes = figure.add_subplot(down, across, index + 1)
-        axes.set(title=title, ylabel="µs a call", yscale="log")
+        axes.set(title=title, ylabel="µs a call")
         sizes = sorted({r.bytes for rows in curves.values() for r in rows})
         for name, rows in curves.items():
             points = sorted((r.bytes, r.time_us) for r in rows)
@@ -44,9 +44,10 @@ def save(report: Report, path: Path) -> None:
             if sizes[0]:
                 axes.plot(*zip(*points, strict=True), marker="o", color=color, label=name)
             else:
-                axes.bar(name, points[0][1], color=color)
+                axes.bar_label(axes.bar(name, points[0][1], color=color), fmt="%.2f")
         if sizes[0]:
             ticks = sizes[:: -(-len(sizes) // 6)]
+            axes.set_yscale("log")
             axes.set_xscale("log", base=2)
             axes.set_xticks(ticks, [text.size(tick) for tick in ticks])
             axes.grid(alpha=0.3)
