@@ -13,7 +13,6 @@ from pgutils._bench.report import Report, Result
 from pgutils._cli import main
 
 TABLES = Path(__file__).parent.parent / "benchmarks" / "tables.py"
-NAMES = [name for name in COLLECTIVES if name != "fused"]
 QUICK = ["-n", "2", "--batches", "3"]
 
 
@@ -27,8 +26,7 @@ def everything(tmp_path_factory):
     """Every collective at two ranks, beside MPI and gloo: the folder, and what was printed."""
     pytest.importorskip("mpi4py")
     folder = tmp_path_factory.mktemp("bench")
-    flags = "--ranks 2 --sizes 24,12K --hidden 6 -r 1 --input torch,shared --against mpi,gloo"
-    flags = f"{','.join(NAMES)} {flags}"
+    flags = "all --ranks 2 --sizes 24,12K --hidden 6 -r 1 --input torch,shared --against mpi,gloo"
     done = python("-m", "pgutils", "bench", *flags.split(), *QUICK, "-J", folder / "run.json")
     assert done.returncode == 0, done.stdout + done.stderr
     return folder, done.stdout
@@ -36,8 +34,7 @@ def everything(tmp_path_factory):
 
 def test_every_contender_is_right_on_every_collective(everything):
     results = Report.load(everything[0] / "run.json").results
-    for name in NAMES:
-        kind = COLLECTIVES[name]
+    for name, kind in COLLECTIVES.items():
         ours = ["pgutils/torch", "pgutils/shared"] if kind.sized else ["pgutils"]
         contenders = [*ours, *(["unfused"] if name == "fused" else []), "mpi", "gloo"]
         assert [

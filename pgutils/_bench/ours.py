@@ -1,6 +1,5 @@
 """pgutils as a contender."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import workload
@@ -80,7 +79,7 @@ class Ours:
         }[plain(work.case)]
 
     def _fused(self, work: Workload) -> Form:
-        tp = importlib.import_module("pgutils.tp")
+        from .. import tp
 
         strategy = self._algorithm or ("ub" if self._buffers == "shared" else "auto")
         names: dict[str, Any] = {
