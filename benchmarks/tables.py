@@ -65,7 +65,7 @@ TABLES = {
     "fused": Table("All-reduce, residual and RMSNorm", "fused -d bfloat16", GPU_SIZES),
     "gpu": Table(
         "GPU, in CUDA graphs",
-        f"allreduce fused {GPU} --input torch,shared -G 4 --time 0.05",
+        f"allreduce fused {GPU} --input torch,shared -n 100 -G 2",
         GPU_SIZES,
         "symm",
     ),

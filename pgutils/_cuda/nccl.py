@@ -4,9 +4,10 @@ import datetime
 import math
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .buffers import retire
 from .memory import Bytes
 
 if TYPE_CHECKING:
@@ -112,14 +113,15 @@ class Nccl:
             with torch.cuda.device(device):
                 self._backend = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
 
-    def close(self, finished: bool) -> bool:
+    def close(self, finished: bool, in_a_graph: Callable[[], bool]) -> bool:
         """False if a kernel of NCCL may never end."""
         if not self._owned:
             return finished
-        if finished:
-            self._backend.shutdown()
-        else:
-            self._backend.abort()
+        end = self._backend.shutdown if finished else self._backend.abort
+        if in_a_graph():
+            retire(self._device, end, in_a_graph)  # NCCL would wait for its graphs to go
+            return finished
+        end()
         return True
 
     def run(self, call: Call) -> None:

@@ -99,7 +99,7 @@ class Routes:
         except Unavailable as why:
             self.no_kernels = str(why)
             # Between hosts, kernels are the exception.
-            expected = _config.kernels() and len(group._sharing) == group.size
+            expected = group._layout.kernels and len(group._sharing) == group.size
             if group.rank == 0:
                 report = _config.log.warning if expected else _config.log.info
                 report("CUDA kernels are off for this group: %s", why)
@@ -115,7 +115,7 @@ class Routes:
         group = self.group
 
         def look() -> Gpu:
-            if not _config.kernels():
+            if not group._layout.kernels:
                 raise BackendError("PGUTILS_KERNELS turns them off")
             gpu = Gpu.of(device, group)
             if gpu.arch < compiler.OLDEST_ARCH:
@@ -214,14 +214,16 @@ class Routes:
 
     def close(self) -> None:
         """Not collective. What a graph or a tensor still uses is freed later."""
-        idle = self._nccl is None or self._nccl.close(self.native.finished())
-        if self.device is None or not idle:
+        if self.device is None:
             return
         device, status, graphs = self.device, self._status, self.native.graph_counter()
 
         def in_a_graph() -> bool:
             return graphs != 0 and ctypes.c_int.from_address(graphs).value > 0
 
+        # Freeing waits for the device, so nothing is freed while a kernel of NCCL may never end.
+        if self._nccl is not None and not self._nccl.close(self.native.finished(), in_a_graph):
+            return
         if self._workspace is not None:
             retire(device, self._workspace.free, in_a_graph)
         if status:

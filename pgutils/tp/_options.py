@@ -73,11 +73,19 @@ NO_FLAGS = AllReduceConfig(0)
 Fusion = tuple[Any, Any, Any, Any, float]
 
 
+# torch 2.11 cannot trace `__members__`.
+_MEMBERS: dict[str, dict[str, Any]] = {
+    kind.__name__: dict(kind.__members__)
+    for kind in (AllReduceStrategy, AllReduceConfig, AllReduceFusionOp)
+}
+
+
 def _by_name(kind: type[E], value: Any, argument: str) -> E:
+    members = _MEMBERS[kind.__name__]
     name = value if type(value) is str else getattr(value, "name", None)
-    if isinstance(name, str) and name.upper() in kind.__members__:
-        return kind[name.upper()]
-    advice = f"pass an {kind.__name__} or its name, one of {', '.join(kind.__members__)}"
+    if isinstance(name, str) and name.upper() in members:
+        return members[name.upper()]
+    advice = f"pass an {kind.__name__} or its name, one of {', '.join(members)}"
     if isinstance(name, str):
         raise ValueError(f"{argument} {name!r} is not known: {advice}")
     reason = ", since libraries number these differently" if isinstance(value, int) else ""

@@ -201,6 +201,7 @@ void Routes::drain(Interrupt interrupt) {
   const int device = launcher_->hardware().device;
   const OnDevice on(device);
   const double start = now();
+  bool warned = false;
   const auto pause = [&] {
     const double waited = now() - start;
     if (waited < kSpin) return;
@@ -209,6 +210,11 @@ void Routes::drain(Interrupt interrupt) {
       const Error interruption(ErrorKind::Interrupt, "interrupted");
       health_.abandon(interruption);
       throw interruption;
+    }
+    if (waited > Waiter::kWarnAfter && !std::exchange(warned, true)) {
+      health_.wire().warn(cat("rank ", health_.topology().rank, " has waited ", Waiter::kWarnAfter,
+                              " s for its CUDA calls", health_.last_calls()),
+                          true);
     }
     if (nccl_timeout_ < 0 || waited < std::min(kGrace, nccl_timeout_)) return;
     health_.check();

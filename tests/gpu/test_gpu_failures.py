@@ -236,10 +236,10 @@ def falls_back(world):
             with pytest.raises(ValueError, match=reason):
                 group.allreduce(ones(2), algorithm="oneshot")
             assert group.empty(3, torch.float32, "cuda").is_cuda
-    with pytest.MonkeyPatch.context() as patch, world.split(0) as group:
-        if world.rank == 0:
-            patch.setenv("PGUTILS_KERNELS", "0")
-        check_route(group, "PGUTILS_KERNELS")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PGUTILS_KERNELS", str(world.rank))
+        with world.split(0) as group:
+            check_route(group, "PGUTILS_KERNELS")
 
 
 def test_all_ranks_take_the_next_route_together(two_gpus):
@@ -266,6 +266,10 @@ def over_nccl(world):
     os.environ["PGUTILS_KERNELS"] = "0"
     with world.split(0) as group:
         check_route(group, "NCCL", (*FLOATS, torch.float64))
+        graph, result = capture(lambda: group._allreduce_tp(x))
+    graph.replay()  # after its group was closed
+    torch.testing.assert_close(result, total(parts), atol=0.05, rtol=0.02)
+    del graph
     if world.backend == "c10d":
         with pgutils.Group(dist.new_group(backend="gloo"), reproducible=True) as group:
             assert_same(group.allreduce(x.clone()), total(parts))

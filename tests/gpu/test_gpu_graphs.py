@@ -115,21 +115,26 @@ def test_calls_from_several_streams_keep_their_order(gpus):
 
 
 def racing_replay(world):
+    """Rank 1 never comes, so a replay is still waiting when an eager call starts beside it."""
     x = torch.ones(4096, device="cuda")
-    side = torch.cuda.Stream()
-    with world.split(0) as group:
-        group.timeout = 5
-        graph, _ = capture(lambda: group._allreduce_tp(x))
-        torch.cuda.synchronize()
-        world.barrier()
-        if world.rank == 0:
-            # The replay waits for rank 1, which never comes, while the eager call starts.
-            with torch.cuda.stream(side):
-                graph.replay()
+    errors = []
+    # Streams that share a hardware queue cannot overlap, and the calls time out in turn.
+    for priority in (0, 0, -1, -1):
+        with world.split(0) as group:
             group.allreduce(x)
-            with pytest.raises(pgutils.Error, match="at the same time"):
-                group.synchronize()
-        world.barrier()
+            group.timeout = 0.3
+            graph, _ = capture(lambda group=group: group._allreduce_tp(x))
+            world.barrier()
+            if world.rank == 0:
+                with pytest.raises(pgutils.Error) as caught:
+                    with torch.cuda.stream(torch.cuda.Stream()):
+                        graph.replay()
+                    with torch.cuda.stream(torch.cuda.Stream(priority=priority)):
+                        group.allreduce(x)
+                    group.synchronize()
+                errors.append(str(caught.value))
+            world.barrier()
+    assert world.rank or any("at the same time" in error for error in errors), errors
 
 
 def test_a_replay_that_races_an_eager_call_is_an_error(two_gpus):
