@@ -173,12 +173,17 @@ def share_fds(group: "Group", fd: int | None) -> list[int | None]:
     return [fd if rank == group.rank else fetched.get(rank) for rank in group._sharing]
 
 
-def sealed_memory(size: int) -> int:
-    """A file of zeros that lives in memory, and that no holder can shrink under the others."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    fd = libc.memfd_create(b"pgutils", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+def _memfd_create(name: str, flags: int) -> int:
+    fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), flags)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def sealed_memory(size: int) -> int:
+    """A file of zeros that lives in memory, and that no holder can shrink under the others."""
+    create = getattr(os, "memfd_create", _memfd_create)
+    fd = create("pgutils", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)

@@ -23,8 +23,12 @@ def new_group(backend="pgutils", ranks=None, seconds=60):
 
 
 @functools.cache
-def standing(backend):
+def _standing(backend, default_group):
     return new_group(backend)
+
+
+def standing(backend):
+    return _standing(backend, dist.group.WORLD)
 
 
 class Caller:
@@ -287,6 +291,8 @@ def assert_same(ours, theirs):
 
 
 def compare(world, name, group=None, device="cpu"):
+    if name == "all_to_all" and torch.__version__ < "2.13":
+        return  # gloo lacks it there
     ours, gloo = group or (standing("pgutils"), standing("gloo"))
     expected = CALLS[name](Caller(gloo, "blocking"))
     for mode in ("blocking", "async", "future"):

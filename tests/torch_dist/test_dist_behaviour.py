@@ -166,12 +166,18 @@ def test_a_callback_can_wait_for_another_future(world):
     def again(done):
         return dist.all_reduce(done.value()[0], group=group, async_op=True).get_future().wait()
 
-    if world.rank == 1:
-        world.barrier()
-    future = dist.all_reduce(torch.ones(2), group=group, async_op=True).get_future().then(again)
-    if world.rank == 0:
-        world.barrier()
-    assert future.wait()[0].tolist() == [4, 4]
+    # A wait competes with the group's own thread to complete the future.
+    for wait_too in [False, True] * 20:
+        if world.rank == 1:
+            world.barrier()
+        work = dist.all_reduce(torch.ones(2), group=group, async_op=True)
+        future = work.get_future().then(again)
+        if world.rank == 0:
+            world.barrier()
+        if wait_too:
+            work.wait()
+            assert work.get_future().done()
+        assert future.wait()[0].tolist() == [4, 4]
 
 
 @on(2)

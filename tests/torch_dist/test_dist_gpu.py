@@ -16,8 +16,7 @@ def two_ranks(pool):
 
 def every_call(world):
     for name in dist_calls.CALLS:
-        if name != "all_to_all" or torch.__version__ >= "2.13":  # gloo has it from then on
-            dist_calls.compare(world, name, device="cuda")
+        dist_calls.compare(world, name, device="cuda")
 
 
 def test_calls_give_what_gloo_gives_on_the_cpu(two_ranks):

@@ -165,7 +165,8 @@ class ProcessGroup(dist.ProcessGroup):
         for x in (plan.x, plan.out, *(x for pair in plan.copies for x in pair)):
             if x is not None and x.is_cuda:
                 x.record_stream(stream)  # or the allocator could hand it out while it is in use
-        return works.StreamWork(tensors, stream)
+        # A future orders streams only for the tensors in it, and a gather may have no output.
+        return works.StreamWork(tensors or _flatten(plan.x), stream)
 
     def _started(self, work: Work) -> Work:
         if self._batch is not None:

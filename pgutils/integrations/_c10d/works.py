@@ -1,5 +1,6 @@
 """c10d's Work and futures, for calls that have ended, run on the host, or run on a CUDA stream."""
 
+import contextlib
 import datetime
 import queue
 import threading
@@ -91,7 +92,7 @@ class HostWork(Work):
         super().__init__(tensors)
         self._native, self._finisher, self._copies = native, finisher, copies
         self._in_order = in_order
-        self._lock = threading.RLock()  # a future's callback may come back to this work
+        self._lock = threading.Lock()  # never held while a future's callbacks run
         self._ended = False
         self._error: Exception | None = None
         self._outcome: Any = None
@@ -135,8 +136,9 @@ class HostWork(Work):
                 except RuntimeError as failure:
                     error = failure
             self._ended, self._error, self._copies = True, error, ()
-            if self._promise is not None:
-                self._keep_promise(self._promise)
+            promise, self._promise = self._promise, None
+        if promise is not None:
+            self._keep_promise(promise)
 
     def _keep_promise(self, promise: Future) -> None:
         if self._error is None:
@@ -146,6 +148,9 @@ class HostWork(Work):
 
     def wait(self, timeout: Timeout = None) -> bool:
         self.finish(timeout)
+        if self._future is not None:  # another thread may be about to complete it
+            with contextlib.suppress(RuntimeError):
+                self._future.wait()
         if self._error is not None:
             raise self._error
         return True
@@ -170,13 +175,14 @@ class HostWork(Work):
         with self._lock:
             if self._future is not None:
                 return self._future
-            promise = self._promise = _tensors_future(self._tensors)
+            promise = _tensors_future(self._tensors)
             # set_exception stores the error as a value, which C++ waiters such as DDP would take
             # for the result. One that a callback raises is an error to them too.
             future = self._future = promise.then(lambda kept: kept.value())
             if self._ended:
-                self._keep_promise(promise)
+                self._keep_promise(promise)  # the caller has added no callback yet
                 return future
+            self._promise = promise
         if self._in_order:
             self._finisher.finish(self)
         else:
