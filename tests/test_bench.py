@@ -23,10 +23,12 @@ def python(*arguments):
 
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
-    """Every collective at two ranks, beside MPI and gloo: the folder, and what was printed."""
+    """Every collective at two ranks, beside each CPU peer: the folder, and what was printed."""
     pytest.importorskip("mpi4py")
     folder = tmp_path_factory.mktemp("bench")
-    flags = "all --ranks 2 --sizes 24,12K --hidden 6 -r 1 --input torch,shared --against mpi,gloo"
+    flags = (
+        "all --ranks 2 --sizes 24,12K --hidden 6 -r 1 --input torch,shared --against mpi,gloo,dist"
+    )
     done = python("-m", "pgutils", "bench", *flags.split(), *QUICK, "-J", folder / "run.json")
     assert done.returncode == 0, done.stdout + done.stderr
     return folder, done.stdout
@@ -36,7 +38,7 @@ def test_every_contender_is_right_on_every_collective(everything):
     results = Report.load(everything[0] / "run.json").results
     for name, kind in COLLECTIVES.items():
         ours = ["pgutils/torch", "pgutils/shared"] if kind.sized else ["pgutils"]
-        contenders = [*ours, *(["unfused"] if name == "fused" else []), "mpi", "gloo"]
+        contenders = [*ours, *(["unfused"] if name == "fused" else []), "mpi", "gloo", "dist"]
         assert [
             (r.bytes, r.contender, r.wrong, r.error, r.skipped)
             for r in results

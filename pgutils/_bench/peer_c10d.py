@@ -1,7 +1,6 @@
 """torch.distributed as a contender: over gloo, NCCL or the pgutils backend."""
 
 import datetime
-import importlib
 import os
 import socket
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from .. import register_backend
 from . import workload
 from .case import Case, Unsupported
 from .contender import Form, pingpong, plain, with_epilogue
@@ -43,7 +43,7 @@ class C10d:
         self.name = name
         self.version = f"torch {torch.__version__}"
         if name == "dist":
-            importlib.import_module("pgutils").register_backend()
+            register_backend()
         self._group = new_group(world, "pgutils" if name == "dist" else name)
         if name == "nccl":
             self.version = f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"

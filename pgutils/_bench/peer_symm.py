@@ -57,11 +57,14 @@ class SymmetricMemory:
                 ("multicast", "multimem_all_reduce_", True, "call(x, 'sum', g)"),
             ]
         else:
+            staged = "y.copy_(call(b.copy_(x), 'sum', g))"
             forms = [
                 ("one-shot", "one_shot_all_reduce_copy_out", False, "call(b, x, 'sum', g, y)"),
                 ("two-shot", "two_shot_all_reduce_out", True, "call(b.copy_(x), 'sum', g, y)"),
-                ("multicast", "multimem_all_reduce_", True, "y.copy_(call(b.copy_(x), 'sum', g))"),
+                ("multicast", "multimem_all_reduce_", True, staged),
             ]
+            if group.size() not in (2, 4, 8):  # the only sizes for which torch has the `_out` form
+                forms[1] = ("two-shot", "two_shot_all_reduce_", True, staged)
         return [form(*entry) for entry in forms if multicast or entry[0] != "multicast"]
 
     def _buffer(self, count: int, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
