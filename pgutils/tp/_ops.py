@@ -12,6 +12,7 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from .._errors import ConfigError
 from .._group import Group
+from . import _inductor
 from ._groups import refusing, select_group
 from ._options import Fusion, read_flags, read_strategy
 from ._parallel import named_groups
@@ -26,13 +27,29 @@ def define(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, ordered: bool = True
 ) -> None:
     """An ordered op stays in the graph, in its place among the others, even if nothing reads it."""
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        _inductor.register_lowerings()
+        return fake(*args, **kwargs)
+
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"pgutils::{name}", fake, lib=_library)
+    torch.library.register_fake(f"pgutils::{name}", trace, lib=_library)
     if ordered:
         op = getattr(torch.ops.pgutils, name).default
         _register_effectful_op(op, _EffectType.ORDERED)
         torch.fx.node.has_side_effect(op)
+        _inductor.keep_in_order(op)
+
+
+def call_in_order(op: Any, state: Tensor, *args: Any) -> None:
+    """Calls an op that mutates `state`, in its place among the ordered ops.
+
+    torch cannot order an op that mutates, so this one is tied between two that it can order: its
+    last argument comes from the first, and the second reads what it wrote.
+    """
+    op(*args, torch.ops.pgutils._fence(state))
+    torch.ops.pgutils._fence(state)
 
 
 def _group(size: int, rank: int, name: str, collective: str) -> Group | None:
@@ -123,3 +140,4 @@ define(
 )
 # A graph cannot know where its input will lie, so this always copies.
 define("userbuffers_allreduce_finalize(Tensor input) -> Tensor", _copy, _fake_like)
+define("_fence(Tensor state) -> Tensor", lambda x: x.new_empty(0), lambda x: x.new_empty(0))

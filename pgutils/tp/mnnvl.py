@@ -14,8 +14,9 @@ import torch
 from .. import _config, _runtime, _shared
 from .._errors import ConfigError
 from .._native import core
+from ._collectives import tracing
 from ._groups import refusing, select_group
-from ._ops import define
+from ._ops import call_in_order, define
 from ._parallel import Mapping
 
 if TYPE_CHECKING:
@@ -89,7 +90,9 @@ class McastGPUBuffer:
         self._native, self.flags = routes.native, self._memory.state
         addresses = [self.get_unicast_ptr(rank) for rank in range(group.size)]
         self._table = torch.tensor(addresses, dtype=torch.int64, device=self.flags.device)
-        _buffers[self.get_buffer_ptrs_dev()] = self
+        # As a number, which a compiled caller can read.
+        self._table_address = self._table.data_ptr()
+        _buffers[self._table_address] = self
 
     def lamport_initialize(self, rank: int, dtype: torch.dtype) -> None:
         """Marks this rank's memory as empty again. Follow it with a barrier."""
@@ -104,7 +107,7 @@ class McastGPUBuffer:
 
     def get_buffer_ptrs_dev(self) -> int:
         """The device address of a table of each rank's `get_unicast_ptr`."""
-        return self._table.data_ptr()
+        return self._table_address
 
     def get_unicast_ptr(self, rank: int) -> int:
         """Where this process has mapped that rank's memory."""
@@ -217,7 +220,7 @@ def _all_reduce(*args: Any) -> None:
 
 def _fused(*args: Any) -> None:
     inter, normed, x, multicast, table, own, rows, flags, nranks, rank, *rest = args
-    gamma, eps, residual, pdl = rest
+    gamma, eps, residual, pdl = rest[:4]
     buffer = _find(table, nranks)
     with refusing(buffer._group, "allreduce"):
         _check_call(buffer, x, multicast, rows, flags, nranks, rank)
@@ -247,13 +250,14 @@ def trtllm_mnnvl_all_reduce(
     Without `wait_for_results` the kernel ends once this rank has sent its sums, and `out` is not
     written. `launch_with_pdl` lets it start before the previous kernel has ended.
     """
-    run = (
-        torch.ops.pgutils.trtllm_mnnvl_all_reduce if torch.compiler.is_compiling() else _all_reduce
-    )
-    run(
+    args = (
         inp, multicast_buffer_ptr, buffer_ptrs_dev, buffer_M, buffer_flags_mnnvl, nranks, rank,
         wait_for_results, launch_with_pdl, out,
     )  # fmt: skip
+    if tracing():
+        call_in_order(torch.ops.pgutils.trtllm_mnnvl_all_reduce, buffer_flags_mnnvl, *args)
+    else:
+        _all_reduce(*args)
 
 
 def trtllm_mnnvl_fused_allreduce_rmsnorm(
@@ -276,20 +280,23 @@ def trtllm_mnnvl_fused_allreduce_rmsnorm(
 
     It is one kernel, which normalises the sums as they arrive in the buffer.
     """
-    compiling = torch.compiler.is_compiling()
-    run = torch.ops.pgutils.trtllm_mnnvl_fused_allreduce_rmsnorm if compiling else _fused
-    run(
+    args = (
         prenorm_output, normed_output, shard_input, multicast_buffer_ptr, buffer_ptrs_dev,
         unicast_ptr, buffer_M, buffer_flags_mnnvl, nranks, rank, gamma, epsilon, residual,
         launch_with_pdl,
     )  # fmt: skip
+    if tracing():
+        op = torch.ops.pgutils.trtllm_mnnvl_fused_allreduce_rmsnorm
+        call_in_order(op, buffer_flags_mnnvl, *args)
+    else:
+        _fused(*args)
 
 
-# Each mutates the flags, which keeps the calls on one buffer in order.
+# `after` is never read: see call_in_order.
 define(
     "trtllm_mnnvl_all_reduce(Tensor inp, int multicast_buffer_ptr, int buffer_ptrs_dev, "
     "int buffer_M, Tensor(a!) buffer_flags_mnnvl, int nranks, int rank, bool wait_for_results, "
-    "bool launch_with_pdl, Tensor(b!)? out=None) -> ()",
+    "bool launch_with_pdl, Tensor(b!)? out=None, Tensor? after=None) -> ()",
     _all_reduce,
     lambda *_: None,
     ordered=False,
@@ -298,7 +305,7 @@ define(
     "trtllm_mnnvl_fused_allreduce_rmsnorm(Tensor(a!) prenorm_output, Tensor(b!) normed_output, "
     "Tensor shard_input, int multicast_buffer_ptr, int buffer_ptrs_dev, int unicast_ptr, "
     "int buffer_M, Tensor(c!) buffer_flags_mnnvl, int nranks, int rank, Tensor gamma, "
-    "float epsilon, Tensor residual, bool launch_with_pdl) -> ()",
+    "float epsilon, Tensor residual, bool launch_with_pdl, Tensor? after=None) -> ()",
     _fused,
     lambda *_: None,
     ordered=False,

@@ -132,7 +132,8 @@ def keeps_order(group, device, how):
         traced = torch.export.export(model, inputs).run_decompositions().module()
     else:
         traced = torch.compile(model, backend=how, fullgraph=True)
-    traced(*inputs)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        traced(*inputs)
     with mock.patch.object(_ops, "_group", wraps=_ops._group) as calls:
         # The peer runs eagerly, so a call that is dropped or moved is also a mismatch.
         total, late = (model if group.rank else traced)(*inputs)
