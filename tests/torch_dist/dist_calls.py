@@ -59,7 +59,15 @@ def call(function):
 
 @call
 def all_reduce(c):
-    floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    results = [c.data(3, 5) for _ in range(4)]
+    for x, op in zip(results, ("SUM", "PRODUCT", "MIN", "MAX"), strict=True):
+        c(dist.all_reduce, x, getattr(ReduceOp, op))
+    return results
+
+
+@call
+def all_reduce_dtypes(c):
+    floats = [torch.float16, torch.bfloat16, torch.float64]
     integers = [torch.int8, torch.uint8, torch.int32, torch.int64]
     cases = [
         *((t, op) for t in floats + integers for op in ("SUM", "PRODUCT", "MIN", "MAX")),
@@ -68,7 +76,7 @@ def all_reduce(c):
         (torch.bool, "MAX"),
     ]
     results = []
-    for dtype, op in cases if c.device == "cpu" else cases[8:12]:
+    for dtype, op in cases:
         results.append(c.data(3, 5, dtype=dtype))
         c(dist.all_reduce, results[-1], getattr(ReduceOp, op))
     return results

@@ -14,13 +14,10 @@ def two_ranks(pool):
     return pool(2, "c10d", {"PGUTILS_TIMEOUT": "40"})  # those of tests/gpu
 
 
-def every_call(world):
-    for name in dist_calls.CALLS:
-        dist_calls.compare(world, name, device="cuda")
-
-
-def test_calls_give_what_gloo_gives_on_the_cpu(two_ranks):
-    two_ranks.run(every_call, timeout=120)
+# Each dtype would compile a kernel, and tests/gpu has them all.
+@pytest.mark.parametrize("name", [name for name in dist_calls.CALLS if name != "all_reduce_dtypes"])
+def test_calls_give_what_gloo_gives_on_the_cpu(two_ranks, name):
+    two_ranks.run(dist_calls.compare, name, None, "cuda", timeout=120)
 
 
 @pytest.mark.parametrize("name", ["ddp", "ddp_with_options", "ddp_with_hook"])
