@@ -161,26 +161,27 @@ def test_the_model_answers_where_nccl_cannot_and_says_why(groups, caplog):
     assert "no NCCL backend" in caplog.text
 
 
+def ask_nccl(world):
+    import os
+
+    torch.cuda.set_device(world.rank % torch.cuda.device_count())
+    os.environ["NCCL_HOSTID"] = f"rank-{world.rank}"  # lets ranks share a GPU
+    group = dist.new_group(backend="nccl")
+    x = torch.ones(1 << 20, device="cuda")
+    dist.all_reduce(x, group=group)
+    reduce = torch.ops._c10d_functional.all_reduce
+    traced = make_fx(lambda x: reduce(x, "sum", group.group_name), tracing_mode="fake")(x)
+    runtime = cost.estimate_nccl_collective_runtime_from_fx_node
+    node = list(traced.graph.nodes)[1]
+    times = runtime(node), runtime(node, 1 << 26), runtime(node, use_nccl_estimator=False)
+    dist.all_reduce(x, group=group)
+    return *times, x.unique().tolist()
+
+
 @pytest.mark.gpu
 def test_a_real_nccl_group_answers_for_itself():
-    def body(world):
-        import os
-
-        torch.cuda.set_device(world.rank % torch.cuda.device_count())
-        os.environ["NCCL_HOSTID"] = f"rank-{world.rank}"  # lets ranks share a GPU
-        group = dist.new_group(backend="nccl")
-        x = torch.ones(1 << 20, device="cuda")
-        dist.all_reduce(x, group=group)
-        reduce = torch.ops._c10d_functional.all_reduce
-        traced = make_fx(lambda x: reduce(x, "sum", group.group_name), tracing_mode="fake")(x)
-        runtime = cost.estimate_nccl_collective_runtime_from_fx_node
-        node = list(traced.graph.nodes)[1]
-        times = runtime(node), runtime(node, 1 << 26), runtime(node, use_nccl_estimator=False)
-        dist.all_reduce(x, group=group)
-        return *times, x.unique().tolist()
-
     env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "PGUTILS_LOG": "info"}
-    for small, large, model, values in testing.run(body, 2, env=env, timeout=120):
+    for small, large, model, values in testing.run(ask_nccl, 2, env=env, timeout=120):
         assert 0 < small < large and small != model and values == [4]
 
 
