@@ -18,15 +18,13 @@ from ._native import core
 if TYPE_CHECKING:
     from ._group import Group
 
-# The host buffers in use, by the addresses of this rank's part and by their group.
-_live: "weakref.WeakValueDictionary[tuple[range, weakref.ref[Group]], np.ndarray]" = (
-    weakref.WeakValueDictionary()
-)
+# The host buffers in use: the addresses of this rank's part, and the group.
+_live: "dict[int, tuple[range, weakref.ref[Group]]]" = {}
 
 
 def owners(address: int) -> "list[Group | None]":
     """The group whose host buffer holds this address, if any. None stands for one that is gone."""
-    return [group() for addresses, group in list(_live) if address in addresses]
+    return [group() for addresses, group in [*_live.values()] if address in addresses]
 
 
 def _parse(shape: Any, dtype: Any, device: Any) -> tuple[tuple[int, ...], Any, Any]:
@@ -123,7 +121,9 @@ def empty(group: "Group", shape: Any, dtype: Any, device: Any) -> Any:
         memory = np.frombuffer(
             memoryview(mapping), np.uint8, part, part * group._sharing.index(group.rank)
         )
-        _live[range(memory.ctypes.data, memory.ctypes.data + part), weakref.ref(group)] = memory
+        start = memory.ctypes.data
+        _live[start] = range(start, start + part), weakref.ref(group)
+        weakref.finalize(memory, _live.pop, start, None)
     if isinstance(dtype, np.dtype):
         return memory[:size].view(dtype).reshape(shape)
     import torch

@@ -21,7 +21,8 @@ from ._options import (
 from ._parallel import ParallelConfig
 from ._strategies import in_user_buffer, reduce, way_of
 
-_AUTO = AllReduceStrategy.AUTO
+_PLAIN_WAYS = {strategy: way_of(strategy, 0) for strategy in AllReduceStrategy}
+_AUTOMATIC = _PLAIN_WAYS[AllReduceStrategy.AUTO]
 _RMS_NORM = AllReduceFusionOp.RESIDUAL_RMS_NORM
 
 
@@ -77,14 +78,15 @@ def allreduce(
             fusion = read_params(params)[1]
         if workspace is not None:
             check_workspace(workspace, parallel_config.tensor_parallel_size)
-        automatic = strategy is _AUTO and config is NO_FLAGS and group is not None
-        if not automatic:
+        if config is NO_FLAGS and type(strategy) is AllReduceStrategy:
+            way = _PLAIN_WAYS[strategy]
+        else:
             way = way_of(read_strategy(strategy), read_flags(config))
     except Exception as error:
         if group is not None:
             group._refuse("allreduce", error)
         raise
-    if automatic and group is not None:
+    if way is _AUTOMATIC and group is not None:
         return group._allreduce_tp(input, None, 0, fusion)
     return reduce(group, input, way, fusion)
 

@@ -191,8 +191,8 @@ class Linear(nn.Module):
         if group is None:
             return None
         shape = (*input.shape[:-1], self.out_features)
-        room = user_buffer(group, math.prod(shape) * weight.itemsize, weight.device)
-        return room.view(weight.dtype).view(shape)
+        nbytes = math.prod(shape) * weight.itemsize
+        return user_buffer(group, nbytes, weight)[:nbytes].view(weight.dtype).view(shape)
 
     def _refuse(self, error: Exception, params: Any) -> None:
         """Tells the peers, if they are about to wait for this rank."""

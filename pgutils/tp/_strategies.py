@@ -33,9 +33,8 @@ _NATURE = {
 }
 _SMALLEST_BUFFER = 1 << 20
 
-_buffers: "weakref.WeakKeyDictionary[Group, dict[bool, list[torch.Tensor]]]" = (
-    weakref.WeakKeyDictionary()
-)
+# Each group's buffers on the CPU and on the GPU, the largest last.
+_buffers: "weakref.WeakKeyDictionary[Group, tuple[list[Any], ...]]" = weakref.WeakKeyDictionary()
 
 
 def way_of(strategy: AllReduceStrategy, flags: int) -> Way:
@@ -48,17 +47,17 @@ def way_of(strategy: AllReduceStrategy, flags: int) -> Way:
     return way
 
 
-def user_buffer(group: Group, nbytes: int, device: torch.device) -> torch.Tensor:
-    """Collective. The start of the group's own `Group.empty` buffer, which grows on demand."""
-    on_gpu = device.type == "cuda"
-    made = _buffers.setdefault(group, {}).setdefault(on_gpu, [])
+def user_buffer(group: Group, nbytes: int, like: torch.Tensor) -> torch.Tensor:
+    """Collective. The group's own `Group.empty` bytes, `nbytes` or more, beside `like`."""
+    on_gpu = like.is_cuda
+    made = (_buffers.get(group) or _buffers.setdefault(group, ([], [])))[on_gpu]
     if not made or made[-1].numel() < nbytes:
         size = max(_SMALLEST_BUFFER, 1 << (nbytes - 1).bit_length())
         with torch.inference_mode(False):  # it is written outside that mode too
-            made.append(group.empty(size, torch.uint8, device))
+            made.append(group.empty(size, torch.uint8, like.device))
         if not on_gpu:  # there, a captured graph may still use the smaller ones
             del made[:-1]
-    return made[-1][:nbytes]
+    return made[-1]
 
 
 def in_user_buffer(x: torch.Tensor) -> bool:
@@ -94,10 +93,10 @@ def _on_cpu(group: Group, x: torch.Tensor, way: Way, fusion: Fusion | None) -> A
             )
     if transfer != _PUSH and algorithm != "oneshot":  # one shot makes that copy by itself
         # Whether the input lies in a buffer can differ by rank, so all make room regardless.
-        room = user_buffer(group, x.nbytes, x.device)
+        room = user_buffer(group, x.nbytes, x)
         in_place = x.is_contiguous() and group in _shared.owners(x.data_ptr())
         if transfer == _COPY or not in_place:
-            x = room.view(x.dtype).view(x.shape).copy_(x.detach())
+            x = room[: x.nbytes].view(x.dtype).view(x.shape).copy_(x.detach())
         algorithm = "twoshot"
     return group._allreduce_tp(x, algorithm, transfer, fusion)
 
