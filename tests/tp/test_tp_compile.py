@@ -141,7 +141,7 @@ def keeps_order(group, device, how):
     return [call.args[-1] for call in calls.call_args_list]
 
 
-@pytest.mark.parametrize("how", ["aot_eager", "export", INDUCTOR])
+@pytest.mark.parametrize("how", ["aot_eager", "export", "inductor"])
 def test_calls_are_neither_dropped_nor_merged_nor_reordered(pool, how):
     calls = ["allreduce", "allgather", "allreduce", "reduce_scatter", "allreduce", "allreduce"]
     assert pool(2).run(keeps_order, "cpu", how, timeout=SECONDS) == [calls, []]

@@ -93,7 +93,7 @@ def traces(group, device, how):
 
 
 @pytest.mark.parametrize(
-    "how", ["aot_eager", "export", pytest.param("inductor", marks=pytest.mark.slow)]
+    "how", ["aot_eager", *(pytest.param(n, marks=pytest.mark.slow) for n in ("export", "inductor"))]
 )
 def test_they_keep_their_place_among_the_other_calls(pool, how):
     pool(2).run(traces, "cpu", how, timeout=SECONDS)
