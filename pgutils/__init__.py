@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ._cpp import get_cmake_dir, get_include
 from ._errors import BackendError, ConfigError, Error, MismatchError, PeerError, TimeoutError
 from ._group import Group
 from ._helper import PgHelper, pgcheck
@@ -24,6 +25,8 @@ __all__ = [
     "PgHelper",
     "TimeoutError",
     "Work",
+    "get_cmake_dir",
+    "get_include",
     "get_local_pg",
     "get_world_pg",
     "init",

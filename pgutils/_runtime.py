@@ -159,6 +159,7 @@ def _register(world: Group, local: Any) -> None:
     world._standing = local._standing = True
     world_pg, local_pg = (g if g._wrapped is None else g._wrapped for g in (world, local))
     _job = _Job(world, local, world_pg, local_pg)
+    core.set_standing(world, local)
 
 
 def init(
@@ -239,6 +240,7 @@ def shutdown() -> None:
     global _job
     with _lock:
         _job = None
+        core.set_standing(None, None)
         try:
             _registry.close_all(spare_torchs=True)
         finally:

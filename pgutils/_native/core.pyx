@@ -8,7 +8,7 @@ from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.number cimport PyIndex_Check, PyNumber_Index
-from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
@@ -21,6 +21,7 @@ from libcpp.vector cimport vector
 
 from .cpp cimport *
 
+import atexit
 import collections
 import pickle
 import sys
@@ -45,3 +46,4 @@ include "memory.pxi"
 include "group.pxi"
 include "cuda.pxi"
 include "remote.pxi"
+include "capi.pxi"

@@ -215,13 +215,15 @@ void Group::execute_queued(QueuedCall& work) {
   health_.bells().wake_self();
 }
 
-void Group::wait(QueuedCall& work, double timeout, Interrupt interrupt) {
+void Group::await(QueuedCall& work, double timeout, Interrupt interrupt) {
   if (!work.done() && health_.forked()) throw health_.failure();
   // Only a wait with no limit of its own can run the calls itself.
   while (timeout < 0 && !work.done() && queue_.help(interrupt)) {
     if (std::exchange(t_interrupted, false)) fail(ErrorKind::Interrupt, "interrupted");
   }
-  if (!work.done() && queue_.held_here()) refuse_nested_call(health_);
+  if (work.done()) return;
+  if (queue_.held_here()) refuse_nested_call(health_);
+  if (timeout >= 0) queue_.hurry();
   const auto done = [&] { return work.done(); };
   const auto nothing = [] {};
   const auto no_warning = [] { return std::string(); };
@@ -248,6 +250,10 @@ void Group::wait(QueuedCall& work, double timeout, Interrupt interrupt) {
     while (!done()) health_.bells().sleep(Waiter::kTick, false, done);
     if (error.kind == ErrorKind::Interrupt) throw;
   }
+}
+
+void Group::wait(QueuedCall& work, double timeout, Interrupt interrupt) {
+  await(work, timeout, interrupt);
   if (!work.error) return;
   std::lock_guard lock(mutex_);
   unreported_.erase(work.ticket);

@@ -57,6 +57,8 @@ class Group final : private DeviceHost {
   // `timeout` the operation's own deadline applies.
   void wait(QueuedCall& work, double timeout, Interrupt interrupt);
   void wait(Message& message, double timeout, Interrupt interrupt);
+  // The same, but the call's own error is left for synchronize().
+  void await(QueuedCall& work, double timeout, Interrupt interrupt);
 
   // Waits for queued calls, sends and device work, and throws the first error that no wait has.
   void synchronize(Interrupt interrupt);

@@ -26,6 +26,8 @@ struct Operation {
 struct QueuedCall : Operation {
   Call call;
   std::uint64_t ticket = 0;
+  // Otherwise closing the group fails the call, as it fails another thread's blocking call.
+  bool finished_by_close = true;
 };
 
 // Callers' tags are not negative. The other negative tags serve set-up.

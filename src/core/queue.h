@@ -1,6 +1,10 @@
 // The order of a group's collectives. Each takes a ticket, and runs when its ticket is served: a
 // blocking call on its caller's thread, a queued one on the progress thread or on a thread that
 // waits for it.
+//
+// Waking the progress thread costs several times a small call, and is wasted on a caller who waits
+// at once. So while callers do that, the thread dozes: nobody wakes it, and it looks in by its own
+// clock. A call that it finds left behind ends the dozing, until a caller is prompt again.
 #pragma once
 
 #include <pthread.h>
@@ -39,10 +43,13 @@ class Queue {
 
   // False once the queue has stopped.
   bool submit(QueuedCall& work);
+  // Counts those that closing the group finishes.
   bool has_queued_calls() const { return queued_ != 0; }
 
   // Runs the next queued call here if its turn has come, which spares a hop to the progress thread.
   bool help(Interrupt interrupt);
+  // For a thread that is about to wait for queued calls without running them.
+  void hurry();
 
   // Joins the progress thread, once the queued calls are done.
   void stop();
@@ -51,6 +58,8 @@ class Queue {
   void wait_for(std::uint64_t ticket, FunctionRef<void()> tick);
   void notify();
   bool front_is_due() const { return !calls_.empty() && calls_.front()->ticket == serving_; }
+  // Releases the lock.
+  void run_front(std::unique_lock<std::mutex>& lock, Interrupt interrupt);
   void serve();
 
   const std::function<void(QueuedCall&)> execute_;
@@ -63,6 +72,10 @@ class Queue {
   std::deque<QueuedCall*> calls_;
   std::thread thread_;
   bool stopped_ = false;
+  bool prompt_ = false;  // callers wait for their calls at once
+  bool dozing_ = false;  // the progress thread will look in without being woken
+  std::uint64_t submitted_ = 0;
+  std::atomic<double> woken_at_{0};
 };
 
 }  // namespace pgcore

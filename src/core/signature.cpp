@@ -44,9 +44,11 @@ std::uint64_t digest(const Call& call) {
   head |= std::uint64_t(call.dim) << 14;
   // The sizes of an alltoallv differ by rank; they are compared once exchanged.
   const bool signs_sizes = call.sizes.given && call.what != Collective::AllToAllV;
-  head |= std::uint64_t(call.in.dtype) << 22 | std::uint64_t(call.in.ndim) << 27 |
+  head |= std::uint64_t(call.in.dtype) << 22 | std::uint64_t(std::max(call.in.ndim, 1)) << 27 |
           std::uint64_t(call.in.on_device()) << 33 | std::uint64_t(signs_sizes) << 34;
   std::uint64_t state = mix(0, head);
+  // A scalar meets a vector of one: C++ and ctypes do not tell them apart.
+  if (call.in.ndim == 0) state = mix(state, 1);
   for (int d = 0, skip = free_dim(call); d < call.in.ndim; ++d) {
     if (d != skip) state = mix(state, call.in.shape[d]);
   }

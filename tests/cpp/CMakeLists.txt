@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.18)
+project(minimal CXX)
+find_package(pgutils 1.0 REQUIRED)
+add_executable(minimal minimal.cpp)
+target_link_libraries(minimal PRIVATE pgutils::pgutils)
