@@ -115,7 +115,7 @@ def test_a_rank_that_dies_inside_split_is_named(start):
 @pytest.mark.parametrize(
     ("unlucky", "function", "layout"),
     [
-        (0, "os.memfd_create", [[0], [1], [2], [3]]),
+        (0, "pgutils._fds.sealed_memory", [[0], [1], [2], [3]]),
         (2, "socket.recv_fds", [[0, 1, 3], [2]]),
         (0, "pgutils._fds.Offer", [[0], [1, 2, 3]]),
     ],

@@ -39,8 +39,8 @@ def test_changing_calls_with_a_slowed_rank(pool, route, calls):
     [
         pytest.param(Route("c10d", "aaa"), 10_000, id="3-short"),
         pytest.param(Route("mpi", "a" * 8), 3_000, id="8-short"),
-        pytest.param(Route("mpi", "aaa"), 1_000_000, id="3-million", marks=slow),
-        pytest.param(Route("mpi", "a" * 8), 1_000_000, id="8-million", marks=slow),
+        pytest.param(Route("c10d", "aaa"), 1_000_000, id="3-million", marks=slow),
+        pytest.param(Route("c10d", "a" * 8), 1_000_000, id="8-million", marks=slow),
         *short_and_long(ROUTES[3:], 300, 20_000),
     ],
 )
