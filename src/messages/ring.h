@@ -71,8 +71,11 @@ class RingReader {
  public:
   void attach(Ring& ring) { ring_ = &ring; }
 
-  // Any thread may ask; the answer is only a hint without the reader's lock.
-  bool has_record() const { return length() != 0; }
+  // Any thread may ask; the answer is only a hint without the reader's lock. The position may be
+  // stale then, and its word be under a later record, which is a race that does no harm.
+  __attribute__((no_sanitize("thread"))) bool has_record() const {
+    return ring::word(*ring_, position_).load(std::memory_order_acquire) != 0;
+  }
 
   // The length of the next record, or 0.
   std::size_t next() const {
