@@ -206,7 +206,8 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _all_reduce(*args: Any) -> None:
-    x, multicast, table, rows, flags, nranks, rank, wait, pdl, out = (*args, None)[:10]
+    x, multicast, table, rows, flags, nranks, rank, wait, pdl, *rest = args
+    out = rest[0] if rest else None  # the dispatcher drops an argument that has its default
     buffer = _find(table, nranks)
     with refusing(buffer._group, "allreduce"):
         _check_call(buffer, x, multicast, rows, flags, nranks, rank)
