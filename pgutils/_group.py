@@ -158,7 +158,7 @@ class Group(core.Group):
     def empty(self, shape: Any, dtype: Any, device: Any = "cpu") -> Any:
         """Collective. A tensor, or an array for a numpy dtype, that the peers have mapped.
 
-        An all-reduce of it needs no staging copy. It stays valid after the group is closed.
+        A large all-reduce of it needs no staging copy. It stays valid after the group is closed.
         """
         return _shared.empty(self, shape, dtype, device)
 

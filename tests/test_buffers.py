@@ -128,6 +128,10 @@ def aliases(group):
     x = torch.arange(400_000) + rank * 400_000
     expected = torch.arange(800_000).view(2, 2, -1)[:, rank].flatten()
     assert torch.equal(group.alltoall(x, out=x), expected)
+    large = torch.arange(4_500_001).short()  # written past the cache, at odd addresses
+    assert torch.equal(group.allgather(large + rank), torch.cat([large, large + 1]))
+    halves = group.alltoall(large[1:] + rank).view(2, -1)
+    assert torch.equal(halves, large[1:].view(2, -1)[rank] + torch.tensor([[0], [1]]).short())
     parts = group.allgatherv(torch.ones(2, rank + 1), dim=1, out=torch.empty(6)).split()
     assert [part.shape for part in parts] == [(2, 1), (2, 2)]
 
@@ -149,14 +153,14 @@ def foreign_ops(group):
 
 
 def shared_buffers(group):
-    tensor, values = group.empty((300, 1001), torch.bfloat16), group.empty(3, np.int16)
-    assert (tensor.shape, tensor.dtype, type(values)) == ((300, 1001), torch.bfloat16, np.ndarray)
+    tensor, values = group.empty((1500, 1001), torch.bfloat16), group.empty(3, np.int16)
+    assert (tensor.shape, tensor.dtype, type(values)) == ((1500, 1001), torch.bfloat16, np.ndarray)
     assert group.empty(0, "float32").shape == (0,) and group.empty((), torch.int8).shape == ()
     other = group.empty(tensor.shape, tensor.dtype)
     # Whether or not the ranks pass the same shared place.
     for x in (tensor, [tensor, other][group.rank], [tensor, tensor.clone()][group.rank]):
         assert group.allreduce(x.fill_(group.rank + 1)).unique().tolist() == [3]
-    assert group.allreduce(tensor.fill_(1)[group.rank :][:200]).unique().tolist() == [2]
+    assert group.allreduce(tensor.fill_(1)[group.rank :][:1400]).unique().tolist() == [2]
     group.close()
     assert tensor.fill_(5).sum(dtype=torch.float32) == 5 * tensor.numel()
 

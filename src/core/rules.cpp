@@ -13,6 +13,16 @@ bool joins(Collective what) {
          what == Collective::Gather;
 }
 
+bool is_alias(const View& a, const View& b) {
+  if (a.data != b.data || a.kind != b.kind || a.dtype != b.dtype || a.device != b.device ||
+      a.ndim != b.ndim)
+    return false;
+  for (int d = 0; d < a.ndim; ++d) {
+    if (a.shape[d] != b.shape[d] || a.strides[d] != b.strides[d]) return false;
+  }
+  return true;
+}
+
 // Returns their sum.
 std::int64_t check_sizes(const char* argument, const Sizes& sizes, int size) {
   if (sizes.of.size() != std::size_t(size)) {
@@ -172,6 +182,7 @@ void check_call(Call& call, const Topology& topology) {
   }
   if (!in.present()) fail(ErrorKind::Type, name(call.what), " needs a buffer, not None");
   if (reduces(call.what)) check_op(call);
+  if (call.what == Collective::AllReduce && is_alias(call.out, in)) return;  // the usual call
 
   if (joins(call.what)) {
     if (in.ndim == 0) {

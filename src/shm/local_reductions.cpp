@@ -6,14 +6,17 @@ namespace pgcore {
 
 namespace {
 
-// What a rank posts in place of data when its buffers are shared. Staged rounds are longer.
+// What a rank posts in place of data when its buffers are shared. A staged round posts nothing.
 struct Offer {
   SharedBuffers::Place in, out;
 };
-static_assert(sizeof(Offer) < kLine);
 
-// Below this, the extra round that shared buffers need costs more than the staging that they save.
-constexpr std::size_t kSharedFrom = 8 << 10;
+// While the ranks' buffers together fit their cores' caches, lines that are read where they lie
+// cross between cores twice as often as those of cells.
+constexpr std::size_t kSharedFrom = 4 << 20;
+
+// A result is copied to the peers' cells in blocks that are still in the first-level cache.
+constexpr std::size_t kBlock = 8 << 10;
 
 }  // namespace
 
@@ -41,11 +44,10 @@ void LocalRoute::oneshot(Turn& turn, const Reduction& reduction, const std::byte
   const int shift = __builtin_ctz(itemsize(reduction.dtype));
   std::size_t done = 0;
   do {
-    const std::size_t chunk = std::min(bytes - done, kSlotBytes);
-    copy_bytes(outbox(chunk), in + done, chunk);
-    meet(turn, chunk);
+    const std::size_t chunk = std::min(bytes - done, shown_bytes());
+    show(turn, in + done, chunk);
     if (out && chunk) {
-      for (int rank = 0; rank < size_; ++rank) sources[rank] = inbox(rank);
+      for (int rank = 0; rank < size_; ++rank) sources[rank] = shown(rank, chunk);
       sources[me_] = in + done;
       reduce(reduction, sources, size_, chunk >> shift, out + done);
     }
@@ -53,38 +55,40 @@ void LocalRoute::oneshot(Turn& turn, const Reduction& reduction, const std::byte
   } while (done < bytes);
 }
 
-// Each rank reduces one piece of a chunk. A slot carries the peers' pieces of this chunk and, in
-// the place of the rank's own piece, its result for the chunk before. So a chunk costs one round.
+// Each rank gets its piece of a chunk from every peer, and answers in the same cells with the
+// result.
 bool LocalRoute::twoshot(Turn& turn, const Reduction& reduction, const std::byte* in,
                          std::byte* out, std::size_t bytes) {
   const std::byte* sources[kMaxLocalRanks];
+  alignas(kLine) std::byte unwanted[kBlock];  // the result, on a rank with no `out`
+  const int shift = __builtin_ctz(itemsize(reduction.dtype));
   const std::size_t chunks = ceil_div(bytes, piece_ * size_);
   const std::size_t piece = round_up(ceil_div(bytes, chunks * size_), kLine);
-  const std::size_t chunk = piece * size_;
-  for (std::size_t at = 0;; at += chunk) {
-    std::byte* const slot = outbox(chunk);
-    for (int rank = 0; rank < size_; ++rank) {
-      const std::size_t start = at + rank * piece;
-      if (rank != me_) copy_bytes(slot + rank * piece, in + start, window(bytes, start, piece));
-    }
-    meet(turn, chunk);
+  const auto for_each_peer = [&](auto visit) {
+    for (int rank = me_ + 1; rank < size_; ++rank) visit(rank);
+    for (int rank = 0; rank < me_; ++rank) visit(rank);
+  };
+  for (std::size_t at = 0; at < bytes; at += piece * size_) {
+    const auto start = [&](int rank) { return std::min(at + rank * piece, bytes); };
+    const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
+    for_each_peer([&](int rank) { copy_bytes(team_.cell(rank), in + start(rank), length(rank)); });
+    meet(turn, 0);
     for (int rank = 0; at == 0 && rank < size_; ++rank) {
-      if (team_.inbox_bytes(rank) != chunk) return false;
+      if (team_.inbox_bytes(rank) != 0) return false;
     }
-    if (const std::size_t start = at + me_ * piece; start < bytes) {
-      for (int rank = 0; rank < size_; ++rank) sources[rank] = inbox(rank) + me_ * piece;
-      sources[me_] = in + start;
-      std::byte* const posted = size_ > 1 ? outbox(chunk) + me_ * piece : nullptr;
-      reduce(reduction, sources, size_, window(bytes, start, piece) / itemsize(reduction.dtype),
-             out ? out + start : posted, out ? posted : nullptr);
+    for (std::size_t done = 0; done < length(me_); done += kBlock) {
+      const std::size_t block = window(length(me_), done, kBlock);
+      std::byte* const result = out ? out + start(me_) + done : unwanted;
+      for_each_peer([&](int rank) { sources[rank] = team_.cell(rank) + done; });
+      sources[me_] = in + start(me_) + done;
+      reduce(reduction, sources, size_, block >> shift, result);
+      for_each_peer([&](int rank) { std::memcpy(team_.cell(rank) + done, result, block); });
     }
-    for (int step = 1; out && at > 0 && step < size_; ++step) {
-      const int rank = (me_ + step) % size_;
-      const std::size_t start = at - chunk + rank * piece;
-      copy_bytes(out + start, inbox(rank) + rank * piece, window(bytes, start, piece));
-    }
-    if (at >= bytes) return true;
+    meet(turn, 0);
+    if (!out) continue;
+    for_each_peer([&](int rank) { copy_bytes(out + start(rank), team_.cell(rank), length(rank)); });
   }
+  return true;
 }
 
 // The same, reading the peers' inputs where they lie, and their outputs too if those are shared.
@@ -137,15 +141,14 @@ void LocalRoute::reduce_scatter(Turn& turn, const Reduction& reduction, const st
   const std::size_t longest = parts.longest(size_), piece = std::min(longest, piece_);
   std::size_t done = 0;
   do {
-    std::byte* const slot = outbox(piece * size_);
     for (int rank = 0; rank < size_; ++rank) {
       if (rank == me_) continue;
-      copy_bytes(slot + rank * piece, in + parts.start(rank) + done,
+      copy_bytes(to_peer(rank, piece), in + parts.start(rank) + done,
                  window(parts.bytes(rank), done, piece));
     }
-    meet(turn, piece * size_);
+    meet(turn, 0);
     if (const std::size_t mine = window(parts.bytes(me_), done, piece)) {
-      for (int rank = 0; rank < size_; ++rank) sources[rank] = inbox(rank) + me_ * piece;
+      for (int rank = 0; rank < size_; ++rank) sources[rank] = from_peer(rank, piece);
       sources[me_] = in + parts.start(me_) + done;
       reduce(reduction, sources, size_, mine / item, out + done / item * out_item);
     }

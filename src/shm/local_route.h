@@ -15,7 +15,7 @@ class LocalRoute final : public Route {
         oneshot_max_(oneshot_max),
         size_(team.size()),
         me_(team.index()),
-        piece_(round_down(kSlotBytes / size_, kLine)) {}
+        piece_(cell_bytes(size_)) {}
 
   std::size_t capacity() const override { return kSlotBytes; }
   std::byte* outbox(std::size_t bytes) override { return team_.outbox(bytes); }
@@ -37,6 +37,27 @@ class LocalRoute final : public Route {
   }
 
  private:
+  // A step in which each rank shows all peers the same bytes, at most shown_bytes().
+  std::size_t shown_bytes() const { return size_ == 2 ? piece_ : kSlotBytes; }
+  void show(Turn& turn, const std::byte* data, std::size_t bytes) {
+    if (size_ == 1) bytes = 0;
+    const bool by_cell = size_ == 2 && bytes > Slot::kInline;
+    copy_bytes(by_cell ? team_.cell(1 - me_) : outbox(bytes), data, bytes);
+    meet(turn, by_cell ? 0 : bytes);
+  }
+  const std::byte* shown(int rank, std::size_t bytes) const {
+    return size_ == 2 && bytes > Slot::kInline ? team_.cell(rank) : inbox(rank);
+  }
+
+  // A step in which each rank gives each peer up to `piece` bytes. Tiny ones ride with the flag.
+  bool rides_inline(std::size_t piece) const { return piece * size_ <= Slot::kInline; }
+  std::byte* to_peer(int rank, std::size_t piece) {
+    return rides_inline(piece) ? outbox(0) + rank * piece : team_.cell(rank);
+  }
+  const std::byte* from_peer(int rank, std::size_t piece) const {
+    return rides_inline(piece) ? inbox(rank) + me_ * piece : team_.cell(rank);
+  }
+
   void oneshot(Turn& turn, const Reduction& reduction, const std::byte* in, std::byte* out,
                std::size_t bytes);
   // False if a peer offered a shared buffer in the first round; nothing is written then.
@@ -50,7 +71,7 @@ class LocalRoute final : public Route {
   const SharedBuffers& shared_;
   const std::size_t oneshot_max_;
   const int size_, me_;
-  const std::size_t piece_;  // one rank's share of a slot
+  const std::size_t piece_;  // the most that goes to one peer in a round
 };
 
 }  // namespace pgcore

@@ -57,6 +57,15 @@ struct Slot {
   alignas(kApart) std::byte bulk[kSlotBytes];
 };
 
+// A rank's cells hold one slot's worth among them.
+constexpr std::size_t cell_bytes(std::size_t local_size) {
+  return round_down(kSlotBytes / local_size, kApart);
+}
+// The padding also keeps the cells that are read together in different cache sets.
+constexpr std::size_t cell_stride(std::size_t local_size) {
+  return cell_bytes(local_size) + kApart;
+}
+
 struct Ring {
   alignas(kApart) std::atomic<std::uint64_t> consumed;
   alignas(kApart) std::byte records[kRingBytes + kRingSlack - kApart];
@@ -79,6 +88,8 @@ class Segment {
   GroupState& group() const { return *at<GroupState>(0); }
   RankState& rank(int index) const { return at<RankState>(sizeof(GroupState))[index]; }
   Slot* slots(int parity) const { return at<Slot>(layout_.slots) + parity * local_size_; }
+  // A table of local_size^2 cells, each of cell_bytes(): see Team.
+  std::byte* cells() const { return base_ + layout_.cells; }
   Ring& ring(int from, int to) const { return at<Ring>(layout_.rings)[to * local_size_ + from]; }
 
   // What this host sends to the others, and what it has received.
@@ -91,14 +102,15 @@ class Segment {
       const std::size_t page = 4096;
       const std::size_t records = size * std::min<std::size_t>(size, kMaxLocalRanks);
       const std::size_t box =
-          size > 1 ? kExchangeBytes + round_up(records * kLeastRecordBytes, page) : 0;
+          size > 1 ? 2 * kExchangeBytes + round_up(records * kLeastRecordBytes, page) : 0;
       slots = round_up(sizeof(GroupState) + local_size * sizeof(RankState), page);
-      rings = round_up(slots + 2 * local_size * sizeof(Slot), page);
+      cells = round_up(slots + 2 * local_size * sizeof(Slot), page);
+      rings = round_up(cells + local_size * (kSlotBytes + local_size * kApart), page);
       outbox = rings + local_size * local_size * sizeof(Ring);
       inbox = outbox + box;
       end = inbox + box;
     }
-    std::size_t slots, rings, outbox, inbox, end;
+    std::size_t slots, cells, rings, outbox, inbox, end;
   };
 
   template <class T>

@@ -2,6 +2,10 @@
 //
 // Slots alternate. A rank can start round n + 2, and so overwrite its slot of round n, only after
 // every peer has started round n + 1, and so has finished reading round n.
+//
+// Data for one peer goes through a cell instead. Each pair of ranks has two, and they swap them at
+// every round: a rank writes the cell that it has just read. Those lines are already in its cache,
+// so each crosses between cores once for a message, where a slot's cross twice.
 #pragma once
 
 #include "shm/waiter.h"
@@ -27,6 +31,8 @@ class Team {
  public:
   Team(const Segment& segment, const Topology& topology)
       : slots_{segment.slots(0), segment.slots(1)},
+        cells_(segment.cells()),
+        cell_stride_(cell_stride(topology.local_size())),
         topology_(topology),
         size_(topology.local_size()),
         index_(topology.index) {}
@@ -59,6 +65,11 @@ class Team {
     return payload(slots_[round_ & 1][index], inbox_bytes(index));
   }
 
+  // Holds what that rank wrote for the last round, and takes what it gets in the next.
+  std::byte* cell(int index) const {
+    return cells_ + (round_ & 1 ? index * size_ + index_ : index_ * size_ + index) * cell_stride_;
+  }
+
  private:
   static std::byte* payload(Slot& slot, std::size_t bytes) {
     return bytes <= Slot::kInline ? slot.small : slot.bulk;
@@ -84,6 +95,8 @@ class Team {
   std::vector<int> missing() const;
 
   Slot* const slots_[2];
+  std::byte* const cells_;
+  const std::size_t cell_stride_;
   const Topology& topology_;
   const int size_, index_;
   std::uint32_t round_ = 0;  // compared only for equality, so it may wrap

@@ -86,7 +86,7 @@ def plan(case, rank, layout, tame):
         shape = list(case.shape)
         if length is not None:
             shape[dim] = length
-        return reference.sample(case.dtype, shape, [case.seed, r], tame)
+        return reference.sample(case.dtype, shape, case.seed, r, tame)
 
     if case.call in REDUCTIONS:
         options["op"] = case.op
@@ -160,7 +160,7 @@ def start(group, case, layout, device, rounding):
     if todo.mine is not None:
         x = Placed(todo.mine, case.layout, case.numpy, device, owner)
     if case.out and todo.expected is not None and case.call != "broadcast":
-        blank = reference.sample(case.dtype, todo.expected.shape, 1)
+        blank = reference.sample(case.dtype, todo.expected.shape, 0, 99)
         out = Placed(blank, case.out, case.numpy, device, owner)
         todo.options["out"] = out.buffer
 
@@ -279,12 +279,13 @@ def every_size(ranks):
             yield Case("allreduce", dtype, (3,), "avg", algorithm=algorithm)
             yield Case("allreduce", dtype, (150001,), "avg", algorithm=algorithm, out="offset")
     for out in (None, "contiguous"):
-        for count in (5, 9001, 600001):
+        for count in (5, 9001, 1_100_001):
             yield Case("allreduce", "bfloat16", (count,), shared=True, out=out, layout="offset")
     yield Case("reduce", shape=(70001,), shared=True, root=1)
     yield Case("allgatherv", "int32", (120,), weights=(1, 1000, 1, 1, 1, 1, 1, 1))
     large = 4_500_001
     for call in ("allreduce", "broadcast", "ring"):
         yield Case(call, "int8", (large,), root=-1, algorithm="twoshot")
+    yield Case("allreduce", "int8", (large,), algorithm="oneshot")
     for call in ("allgather", "alltoall", "reduce_scatter", "gather"):
         yield Case(call, "int8", (large // ranks,), root=-1)

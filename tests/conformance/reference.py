@@ -34,29 +34,36 @@ def as_bits(x):
     return x.view(getattr(torch, f"int{8 * x.dtype.itemsize}"))
 
 
-def sample(dtype, shape, seed, tame=False):
+@functools.cache
+def _block(dtype, variant, tame):
     """Floats are ordinary values, among zeros, infinities, NaNs and subnormals unless `tame`."""
-    random, kind = np.random.default_rng(seed), getattr(torch, dtype)
-    count = math.prod(shape)
-    length = min(count, _BLOCK) + 1
-    raw = torch.from_numpy(random.integers(0, 256, length * kind.itemsize, dtype=np.uint8))
+    random, kind = np.random.default_rng(variant), getattr(torch, dtype)
+    raw = torch.from_numpy(random.integers(0, 256, _BLOCK * kind.itemsize, dtype=np.uint8))
     if dtype == "bool":
-        block = raw > 127
-    elif dtype in INTEGERS:
-        block = raw.view(kind)
-    else:
-        real = kind.to_real() if kind.is_complex else kind
-        values = random.normal(0, 2, length * (1 + kind.is_complex))
-        if not tame:
-            rare = random.random(len(values)) < 0.04
-            values[rare] = random.choice([0.0, -0.0, -0.0, np.inf, -np.inf, np.nan], rare.sum())
-        bits = as_bits(torch.from_numpy(values).to(real))
-        if not tame:
-            wild = torch.from_numpy(random.random(len(values)) < 0.04)
-            bits = torch.where(wild, raw.view(bits.dtype), bits)
-        block = bits.view(kind)
-    tiled = block[: length - 1].view(torch.uint8).repeat(count // _BLOCK + 1) if count else raw
-    return tiled.view(kind)[:count].reshape(shape)
+        return (raw > 127).view(torch.uint8).numpy()
+    if dtype in INTEGERS:
+        return raw.numpy()
+    real = kind.to_real() if kind.is_complex else kind
+    values = random.normal(0, 2, _BLOCK * (1 + kind.is_complex))
+    if not tame:
+        rare = random.random(len(values)) < 0.04
+        values[rare] = random.choice([0.0, -0.0, -0.0, np.inf, -np.inf, np.nan], rare.sum())
+    bits = as_bits(torch.from_numpy(values).to(real))
+    if not tame:
+        wild = torch.from_numpy(random.random(len(values)) < 0.04)
+        bits = torch.where(wild, raw.view(bits.dtype), bits)
+    return bits.view(torch.uint8).numpy()
+
+
+def sample(dtype, shape, seed, rank, tame=False):
+    """A rank's block, repeated, from a place that depends on the seed."""
+    kind = getattr(torch, dtype)
+    start, size = seed % _BLOCK * kind.itemsize, math.prod(shape) * kind.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=kind)
+    block = _block(dtype, rank, tame)
+    repeated = np.tile(block, (start + size) // len(block) + 1)
+    return torch.from_numpy(repeated[start : start + size]).view(kind).reshape(shape)
 
 
 def _float_min(a, b):
