@@ -20,6 +20,9 @@ from . import MAX_FRAME, Listener, unshared
 _NEVER = timedelta(days=3650)
 _FRAME_TAG, _UNUSED_TAG = 0, 1
 _LENGTH = 8  # a frame starts with its length: gloo does not tell how much of a buffer it filled
+# gloo sends and receives all of a backend's bytes on one thread. Two hosts have no other parallelism,
+# so they split a large exchange over several backends.
+_LANES, _LEAST_FOR_A_LANE = 4, 128 << 10
 _IDLE_SENDER = 2.0  # seconds until a thread with no frames to wait for ends
 
 
@@ -100,10 +103,12 @@ class GlooTransport:
         self._rank = rank
         self._host = leaders.index(rank) if rank in leaders else -1
         self._frames = _connect(store, "frames", rank, size, timeout)
-        self._leaders: Any = None
-        if self._host >= 0:
-            self._leaders = _connect(store, "leaders", self._host, len(leaders), timeout)
-        self._work: Any = None
+        lanes = 0 if self._host < 0 else _LANES if len(leaders) == 2 else 1
+        self._lanes = [
+            _connect(store, f"leaders{lane}", self._host, len(leaders), timeout)
+            for lane in range(lanes)
+        ]
+        self._works: list[Any] = []  # of the exchange under way
         self._slices: list[tuple[torch.Tensor, torch.Tensor]] = []  # to copy once it is complete
         self._senders: dict[int, _Sender] = {}
         self._closing = False
@@ -111,7 +116,9 @@ class GlooTransport:
     def allgather(self, send: memoryview, recv: memoryview, sizes: list[int]) -> None:
         source, target = _tensor(send), _tensor(recv)
         hosts, mine, longest = len(sizes), sizes[self._host], max(sizes)
-        if longest == min(sizes):
+        if hosts == 2:
+            self._swap(source[:mine], target, sizes)
+        elif longest == min(sizes):
             self._gather_evenly(source[:mine], target)
         elif longest * hosts <= 1.5 * len(recv):
             padded = target.new_empty(hosts, longest)
@@ -121,9 +128,20 @@ class GlooTransport:
         else:
             self._gather_unevenly(source, target, sizes)
 
+    def _swap(self, part: torch.Tensor, target: torch.Tensor, sizes: list[int]) -> None:
+        """Two hosts need neither padding nor copies to send."""
+        parts, order = target.split(sizes), 1 if self._host == 0 else -1
+        count = max(1, min(_LANES, max(sizes) // _LEAST_FOR_A_LANE))
+        pieces = part.tensor_split(count), parts[1 - self._host].tensor_split(count)
+        for lane, sent, got in zip(self._lanes, *pieces, strict=False):
+            splits = [0, got.numel()][::order], [0, sent.numel()][::order]
+            self._works.append(lane.alltoall_base(got, sent, *splits))
+        parts[self._host].copy_(part)
+
     def _gather_evenly(self, part: torch.Tensor, target: torch.Tensor) -> None:
         """As an all-to-all of copies: one hop, where gloo's all-gather goes round a ring."""
-        self._work = self._leaders.alltoall_base(target, part.repeat(self._leaders.size()), [], [])
+        lane = self._lanes[0]
+        self._works = [lane.alltoall_base(target, part.repeat(lane.size()), [], [])]
 
     def _gather_unevenly(
         self, source: torch.Tensor, target: torch.Tensor, sizes: list[int]
@@ -131,27 +149,30 @@ class GlooTransport:
         """Parts so uneven that padding would be most of the traffic: each is broadcast."""
         parts = target.split(sizes)
         parts[self._host].copy_(source[: sizes[self._host]])
-        self._work = _AllOf(
-            [self._leaders.broadcast(part, host) for host, part in enumerate(parts) if len(part)]
-        )
+        self._works = [
+            self._lanes[0].broadcast(part, host) for host, part in enumerate(parts) if len(part)
+        ]
 
     def alltoall(
         self, send: memoryview, send_sizes: list[int], recv: memoryview, recv_sizes: list[int]
     ) -> None:
-        self._work = self._leaders.alltoall_base(
-            _tensor(recv), _tensor(send), recv_sizes, send_sizes
-        )
+        self._works = [
+            self._lanes[0].alltoall_base(_tensor(recv), _tensor(send), recv_sizes, send_sizes)
+        ]
 
     def finish(self, seconds: float) -> bool:
-        try:
-            self._work.wait(timedelta(seconds=max(seconds, 0.001)))  # zero would mean for ever
-        except RuntimeError:
-            if not self._work.is_completed():
-                return False
-            self._work.wait()
+        limit = timedelta(seconds=max(seconds, 0.001))  # zero would mean for ever
+        while self._works:
+            try:
+                self._works[0].wait(limit)
+            except RuntimeError:
+                if not self._works[0].is_completed():
+                    return False
+                self._works[0].wait()
+            del self._works[0]
         for part, padded in self._slices:
             part.copy_(padded)
-        self._work, self._slices = None, []
+        self._slices = []
         return True
 
     def listen(self, listener: Listener) -> None:
@@ -189,27 +210,12 @@ class GlooTransport:
     def close(self) -> None:
         self._closing = True
         _disconnect(self._frames, self._rank)
-        if self._work is not None:
-            _disconnect(self._leaders, self._host)
+        for lane in self._lanes if self._works else ():
+            _disconnect(lane, self._host)
         for sender in list(self._senders.values()):
             sender.close()
         # Nothing wakes a receive from any source. If a peer was lost, so that no last frame came,
         # the thread sleeps on for good, with its connections closed.
         self._receiver.join(0.2)
         self._senders.clear()
-        self._frames = self._leaders = self._work = None
-
-
-class _AllOf:
-    """Several works, as one."""
-
-    def __init__(self, works: list[Any]) -> None:
-        self._works = works
-
-    def wait(self, *timeout: timedelta) -> None:
-        while self._works:
-            self._works[0].wait(*timeout)
-            self._works.pop(0)
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+        self._frames, self._lanes, self._works = None, [], []

@@ -44,20 +44,20 @@ void HostsRoute::reduce_inboxes(const Reduction& reduction, std::size_t offset, 
 }
 
 void HostsRoute::reduce_locally(Turn& turn, Reduction reduction, const std::byte* in,
-                                std::size_t count) {
+                                std::size_t count, std::size_t offset) {
   const std::size_t item = itemsize(reduction.dtype);
   const std::size_t share = round_up(ceil_div(count, team_.size()), kLine);
   std::size_t offsets[kMaxLocalRanks + 1];
   for (int i = 0; i <= team_.size(); ++i) offsets[i] = std::min(count, i * share) * item;
   reduction.stage = Stage::ToPartial;
-  std::byte* const mine = outbox_ + offsets[team_.index()] / item * partial_size(reduction.dtype);
+  std::byte* const mine =
+      outbox_ + offset + offsets[team_.index()] / item * partial_size(reduction.dtype);
   local_.reduce_scatter(turn, reduction, in, mine, {offsets});
 }
 
 void HostsRoute::allreduce(Turn& turn, const Reduction& reduction, const std::byte* in,
                            std::byte* out, std::size_t bytes) {
-  const std::size_t item = itemsize(reduction.dtype), wide = partial_size(reduction.dtype);
-  const std::size_t total = bytes / item;
+  const std::size_t total = bytes / itemsize(reduction.dtype);
   Algorithm algorithm = turn.call.algorithm;
   if (algorithm == Algorithm::Auto) algorithm = choose(reduction.dtype, bytes);
 
@@ -67,18 +67,42 @@ void HostsRoute::allreduce(Turn& turn, const Reduction& reduction, const std::by
     if (out) reduce_inboxes(reduction, 0, total, out);
     return;
   }
-  meet_once(turn);
-  const std::size_t most = budget_ / (hosts_ * wide);  // elements from each host in one exchange
-  if (algorithm == Algorithm::OneShot) {
-    for (std::size_t done = 0; done < total; done += most) {
-      const std::size_t count = window(total, done, most);
-      reduce_locally(turn, reduction, in + done * item, count);
-      recv_sizes_.assign(hosts_, count * wide);
-      exchange(turn, Wire::Pattern::AllGather);
-      if (out) reduce_partials(reduction, inbox_, count * wide, count, out + done * item);
+  if (algorithm == Algorithm::OneShot) return oneshot(turn, reduction, in, out, total);
+  twoshot(turn, reduction, in, out, total);
+}
+
+// Hosts gather each other's partial results. Chunks alternate between the halves of the boxes, so
+// that while one travels, the ranks finish the one before and prepare the one after.
+void HostsRoute::oneshot(Turn& turn, const Reduction& reduction, const std::byte* in,
+                         std::byte* out, std::size_t total) {
+  const std::size_t item = itemsize(reduction.dtype), wide = partial_size(reduction.dtype);
+  const std::size_t most = budget_ / (hosts_ * wide), chunks = ceil_div(total, most);
+  meet_while(turn, [&] { reduce_locally(turn, reduction, in, std::min(total, most), budget_); });
+  for (std::size_t chunk = 0; chunk <= chunks; ++chunk) {
+    const std::size_t count = window(total, chunk * most, most), half = chunk % 2 ? 0 : budget_;
+    if (chunk) {
+      if (count) reduce_locally(turn, reduction, in + chunk * most * item, count, half);
+      finish_exchange(turn);
+      team_.round(turn, 0);
     }
-    return;
+    if (count) {
+      recv_sizes_.assign(hosts_, count * wide);
+      start_exchange(turn, Wire::Pattern::AllGather, half);
+    }
+    if (chunk && out) {
+      const std::size_t done = (chunk - 1) * most, arrived = window(total, done, most);
+      reduce_partials(reduction, inbox_ + budget_ - half, arrived * wide, arrived,
+                      out + done * item);
+    }
   }
+}
+
+// Each host finishes a share of each chunk, and the hosts gather the shares.
+void HostsRoute::twoshot(Turn& turn, const Reduction& reduction, const std::byte* in,
+                         std::byte* out, std::size_t total) {
+  const std::size_t item = itemsize(reduction.dtype), wide = partial_size(reduction.dtype);
+  const std::size_t most = budget_ / (hosts_ * wide);  // elements in one host's share
+  meet_once(turn);
   for (std::size_t done = 0; done < total; done += most * hosts_) {
     const std::size_t count = window(total, done, most * hosts_), share = ceil_div(count, hosts_);
     const auto share_of = [&](std::size_t host) { return window(count, host * share, share); };

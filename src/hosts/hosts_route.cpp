@@ -46,35 +46,63 @@ const std::byte* HostsRoute::record(int rank) const {
 
 const std::byte* HostsRoute::inbox(int rank) const { return record(rank) + kRecordHead; }
 
-// The first round shows that the outbox is full and the last inbox read; the second, that the new
-// inbox has come. Digests are left to meet(), where all hosts see them.
-void HostsRoute::exchange(Turn& turn, Wire::Pattern pattern) {
-  team_.round(turn, 0);
-  if (topology_.index == 0) {
-    Wire& wire = turn.waiter.health.wire();
+template <class F>
+void HostsRoute::use_wire(Turn& turn, F action) {
+  if (topology_.index != 0) return;
+  Health& health = turn.waiter.health;
+  try {
+    action(health.wire());
+  } catch (const Error& error) {
+    if (error.kind != ErrorKind::Backend || health.broken()) throw;
+    // A lost connection mostly means a lost rank: find out which.
+    health.wire().survey(turn.number);
+    turn.check_other_hosts();
+    health.raise(error);
+  }
+}
+
+void HostsRoute::start_exchange(Turn& turn, Wire::Pattern pattern, std::size_t offset) {
+  use_wire(turn, [&](Wire& wire) {
     pending_ = true;
+    wire.start(pattern, outbox_ + offset, send_sizes_, inbox_ + offset, recv_sizes_);
+  });
+}
+
+void HostsRoute::finish_exchange(Turn& turn) {
+  use_wire(turn, [&](Wire& wire) {
     const auto ready = [&] { return !pending_; };
     const auto look = [&] { turn.check_other_hosts(); };
     const auto words = [&] { return cat("other hosts in ", turn.describe()); };
     const auto pause = [&](double seconds) { pending_ = !wire.finish(seconds); };
-    try {
-      wire.start(pattern, outbox_, send_sizes_, inbox_, recv_sizes_);
-      if (!turn.waiter.block({ready, look, words}, pause)) turn.time_out({});
-    } catch (const Error& error) {
-      if (error.kind != ErrorKind::Backend || turn.waiter.health.broken()) throw;
-      // A lost connection mostly means a lost rank: find out which.
-      wire.survey(turn.number);
-      turn.check_other_hosts();
-      turn.waiter.health.raise(error);
-    }
-  }
+    if (!turn.waiter.block({ready, look, words}, pause)) turn.time_out({});
+  });
+}
+
+// The first round shows that the outbox is full and the last inbox read; the second, that the new
+// inbox has come. Digests are left to meet(), where all hosts see them.
+void HostsRoute::exchange(Turn& turn, Wire::Pattern pattern) {
+  team_.round(turn, 0);
+  start_exchange(turn, pattern, 0);
+  finish_exchange(turn);
   team_.round(turn, 0);
 }
 
-void HostsRoute::meet(Turn& turn, std::size_t bytes) {
-  std::memcpy(outbox(bytes) - kRecordHead, &turn.digest, sizeof turn.digest);
+void HostsRoute::meet(Turn& turn, std::size_t) {
+  meet_while(turn, [] {});
+}
+
+void HostsRoute::meet_while(Turn& turn, FunctionRef<void()> local_work) {
+  std::memcpy(outbox(0) - kRecordHead, &turn.digest, sizeof turn.digest);
   recv_sizes_.assign(hosts_, topology_.widest * record_);
-  exchange(turn, Wire::Pattern::AllGather);
+  const bool host_agrees = team_.round(turn, 0);
+  start_exchange(turn, Wire::Pattern::AllGather, 0);
+  if (host_agrees) {
+    const bool met = turn.met;
+    local_work();
+    turn.met = met;  // its rounds say nothing of the other hosts
+  }
+  finish_exchange(turn);
+  team_.round(turn, 0);
   for (int rank = 0; rank < topology_.size; ++rank) {
     if (load_bytes<std::uint64_t>(record(rank)) != turn.digest) throw Disagreement();
   }

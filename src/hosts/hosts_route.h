@@ -31,17 +31,31 @@ class HostsRoute final : public Route {
 
  private:
   const std::byte* record(int rank) const;
+  // meet(), with work for this host's ranks while it travels. That work may use the second half of
+  // the outbox, and is left out if they already disagree.
+  void meet_while(Turn& turn, FunctionRef<void()> local_work);
   void meet_once(Turn& turn) {
     if (!turn.met) meet(turn, 0);
   }
   // Sends the outbox as send_sizes_ says, and fills the inbox as recv_sizes_ says.
   void exchange(Turn& turn, Wire::Pattern pattern);
+  // Its halves, without the rounds, at that offset in both boxes. Only the first rank acts.
+  void start_exchange(Turn& turn, Wire::Pattern pattern, std::size_t offset);
+  void finish_exchange(Turn& turn);
+  template <class F>
+  void use_wire(Turn& turn, F action);
+
+  void oneshot(Turn& turn, const Reduction& reduction, const std::byte* in, std::byte* out,
+               std::size_t total);
+  void twoshot(Turn& turn, const Reduction& reduction, const std::byte* in, std::byte* out,
+               std::size_t total);
 
   // Reduces `count` elements at `offset` of every rank's inbox, host by host.
   void reduce_inboxes(const Reduction& reduction, std::size_t offset, std::size_t count,
                       std::byte* out);
   // Leaves this host's partial result in the outbox, complete by the next exchange.
-  void reduce_locally(Turn& turn, Reduction reduction, const std::byte* in, std::size_t count);
+  void reduce_locally(Turn& turn, Reduction reduction, const std::byte* in, std::size_t count,
+                      std::size_t offset = 0);
   // Finishes a reduction from one partial result for each host, `stride` bytes apart.
   void reduce_partials(Reduction reduction, const std::byte* first, std::size_t stride,
                        std::size_t count, std::byte* out);
@@ -53,7 +67,7 @@ class HostsRoute final : public Route {
   std::byte* const inbox_;
   const std::size_t hosts_;
   const std::size_t record_;  // one rank's bytes in meet()
-  const std::size_t budget_;  // the most that one exchange puts in the outbox or the inbox
+  const std::size_t budget_;  // the most that one exchange puts in a box; two fit
   std::vector<std::size_t> send_sizes_, recv_sizes_;
   std::vector<const std::byte*> sources_;
   bool pending_ = false;
