@@ -108,11 +108,11 @@ def _launch(args: argparse.Namespace, ranks: int) -> int:
 
 def _measure(world: Group, args: argparse.Namespace) -> None:
     from .._bench.case import Method
-    from ..cost import _measure
+    from .._bench import tuning
 
     method = Method(seconds=args.time, batches=5, graph_launches=args.cudagraph)
     collectives = [args.collective] if args.collective else COLLECTIVES
-    profile = _measure.profile(world, args.device, collectives, parse_size(args.maxbytes), method)
+    profile = tuning.profile(world, args.device, collectives, parse_size(args.maxbytes), method)
     if world.rank == 0:
         _store([replace(profile, credit=args.credit)], args)
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _config, world
+from .. import _config
 from .._errors import BackendError, ConfigError
+from .._runtime import world
 
 __all__ = ["nccl_gather", "nccl_reduce_scatter", "register"]
 

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from .. import Group
-from .._bench import measure, placement
-from .._bench.case import Case, Method
-from .._bench.ours import Ours
-from .._errors import BackendError
-from . import _hardware, _machine
-from ._curve import Point, fit
-from ._profile import CPU, DIRECT, Entry, Key, Profile
+from .. import BackendError, Group
+from ..cost import _hardware, _machine
+from ..cost._curve import Point, fit
+from ..cost._profile import CPU, DIRECT, Entry, Key, Profile
+from . import measure, placement
+from .case import Case, Method
+from .ours import Ours
 
 _METHODS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
 _SMALL = [8, 64, 256]
