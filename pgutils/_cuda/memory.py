@@ -154,8 +154,9 @@ class PeerMemory:
                 except OSError as error:
                     group._check()  # our TimeoutError is an OSError too
                     raise Unavailable(str(error)) from None
-                for descriptor in set(tokens) - {exported, None}:
-                    descriptors.callback(os.close, descriptor)
+                for descriptor in tokens:
+                    if descriptor not in (exported, None):
+                        descriptors.callback(os.close, descriptor)
 
             def take(rank: int) -> Any:
                 if rank == self.rank:

@@ -133,11 +133,12 @@ def get_allreduce_mnnvl_workspace(
         del _workspaces[stale]
     key = group, dtype, elements
     if key not in _workspaces:
+        device = group._cuda.device if group._cuda else None
         _workspaces[key] = McastGPUBuffer(
             elements * element_bytes,
             mapping.tp_size,
             mapping.tp_rank,
-            torch.device("cuda", group._cuda.device if group._cuda else None),
+            "cuda" if device is None else device,
             mapping.is_multi_node() or _config.force_mnnvl(),
         )
     return _workspaces[key], _workspaces[key].flags, elements
