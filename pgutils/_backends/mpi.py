@@ -18,6 +18,9 @@ from . import MAX_FRAME, Listener, Transport, absent
 
 # MPI moves data only while it is polled, so a transfer keeps its core for this long.
 _SPIN = 0.005
+# And for this long a byte. A poll moves some 30 kB, so naps would slow a transfer to a few MB/s.
+# Only a call's first exchange waits for a late rank, and that one is small.
+_SPIN_PER_BYTE = 2e-7
 _MAX_TAG = 32767  # the least that MPI promises
 
 # What an unfinished request uses. MPI cannot cancel a collective or a send, so it is never freed.
@@ -116,17 +119,20 @@ class MpiTransport:
     def __init__(self, frames: Any, leaders: Any) -> None:
         self._frames, self._leaders = frames, leaders
         self._request: Any = None
-        self._started = 0.0
+        self._started = self._spin = 0.0
         self._sends: collections.deque[tuple[Any, int, int]] = collections.deque()
         self._active = time.monotonic()
         self._closing = False
 
-    def _begin(self, request: Any) -> None:
+    def _begin(self, request: Any, size: int) -> None:
         self._request, self._started = request, time.monotonic()
+        self._spin = _SPIN + size * _SPIN_PER_BYTE
 
     def allgather(self, send: memoryview, recv: memoryview, sizes: list[int]) -> None:
         part = send[: sizes[self._leaders.rank]]
-        self._begin(self._leaders.Iallgatherv([part, MPI.BYTE], [recv, _layout(sizes), MPI.BYTE]))
+        self._begin(
+            self._leaders.Iallgatherv([part, MPI.BYTE], [recv, _layout(sizes), MPI.BYTE]), len(recv)
+        )
 
     def alltoall(
         self, send: memoryview, send_sizes: list[int], recv: memoryview, recv_sizes: list[int]
@@ -135,7 +141,7 @@ class MpiTransport:
             [send, _layout(send_sizes), MPI.BYTE],
             [recv, _layout(recv_sizes), MPI.BYTE],
         )
-        self._begin(self._leaders.Ialltoallv(source, target))
+        self._begin(self._leaders.Ialltoallv(source, target), max(len(send), len(recv)))
 
     def finish(self, seconds: float) -> bool:
         end = time.monotonic() + seconds
@@ -143,7 +149,7 @@ class MpiTransport:
             now = time.monotonic()
             if now >= end:
                 return False
-            nap(now - self._started, _SPIN)
+            nap(now - self._started, self._spin)
         self._request = None
         return True
 
