@@ -154,7 +154,8 @@ void HostCall::allgather_ragged() {
   bool any_out = false;
   call_.sizes.of.resize(topology_.size);
   for (int rank = 0; rank < topology_.size; ++rank) {
-    const auto theirs = load_bytes<std::int64_t>(route_.inbox(rank));
+    const auto theirs =
+        rank == topology_.rank ? head : load_bytes<std::int64_t>(route_.inbox(rank));
     call_.sizes.of[rank] = theirs >> 1;
     any_out |= theirs & 1;
   }
@@ -168,7 +169,8 @@ void HostCall::allgather_ragged() {
     route_.allgatherv(turn_, from, to, all);
   } else {
     for (int rank = 0; to && rank < topology_.size; ++rank) {
-      copy_bytes(to + all.start(rank), route_.inbox(rank) + kHead, all.bytes(rank));
+      const std::byte* const part = rank == topology_.rank ? from : route_.inbox(rank) + kHead;
+      copy_bytes(to + all.start(rank), part, all.bytes(rank));
     }
   }
   if (to) deliver_by_rank(to, shape);

@@ -47,18 +47,21 @@ class Team {
   bool round(const Turn& turn, std::size_t bytes) {
     Slot* const slots = slots_[++round_ & 1];
     Slot& mine = slots[index_];
-    mine.bytes = bytes;
+    mine.bytes = posted_ = bytes;
     mine.digest = turn.digest;
     mine.round.store(round_, std::memory_order_release);
     if (!turn.waiter.spin([&] { return complete(); })) wait(turn);
     turn.waiter.health.bells().wake_round();
     std::uint64_t difference = 0;
-    for (int i = 0; i < size_; ++i) difference |= slots[i].digest ^ turn.digest;
+    for (int i = 0; i < size_; ++i) {
+      if (i != index_) difference |= slots[i].digest ^ turn.digest;
+    }
     return difference == 0;
   }
 
   // What a rank wrote for the last round. It stays until this rank's next round.
   std::size_t inbox_bytes(int index) const {
+    if (index == index_) return posted_;
     return std::min<std::size_t>(slots_[round_ & 1][index].bytes, kSlotBytes);
   }
   const std::byte* inbox(int index) const {
@@ -79,13 +82,14 @@ class Team {
     return slots_[round_ & 1][index].round.load(std::memory_order_acquire) == round_;
   }
 
-  // Reads every flag, with no early exit, so that the cache misses overlap.
+  // Reads every peer's flag, with no early exit, so that the cache misses overlap. A rank never
+  // reads its own line back: a peer's read may have taken it away.
   bool complete() const {
     const Slot* const slots = slots_[round_ & 1];
     const std::uint32_t round = round_;
     std::uint32_t difference = 0;
     for (int i = 0, n = size_; i < n; ++i) {
-      difference |= slots[i].round.load(std::memory_order_acquire) ^ round;
+      if (i != index_) difference |= slots[i].round.load(std::memory_order_acquire) ^ round;
     }
     return difference == 0;
   }
@@ -99,6 +103,7 @@ class Team {
   const std::size_t cell_stride_;
   const Topology& topology_;
   const int size_, index_;
+  std::uint32_t posted_ = 0;
   std::uint32_t round_ = 0;  // compared only for equality, so it may wrap
 };
 
