@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import _config, _fds, _thresholds
+from . import _config, _fds, _tuned
 from ._config import log
 from ._errors import ConfigError, Error
 from ._native import core
@@ -173,7 +173,7 @@ def settle(
                 fields["failure"] = f"shared memory failed ({error})"
                 cleanup.close()  # so that no peer waits for an answer
             if rank == 0:
-                fields["oneshot_max"] = _thresholds.host_oneshot_max(widest)
+                fields["oneshot_max"] = _tuned.host_oneshot_max(widest)
             return fields
 
         outcomes = _gather(exchange, join)

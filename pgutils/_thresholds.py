@@ -1,15 +1,12 @@
 """The sizes at which the automatic choice of algorithm changes. All ranks use rank 0's.
 
-They come from this machine's profile where it has curves for the rank count, and otherwise from
+They come from a profile where it has curves for the rank count, and otherwise from
 the defaults here.
 """
 
 import itertools
 import math
-import os
 from typing import TYPE_CHECKING, NamedTuple
-
-from . import _config
 
 if TYPE_CHECKING:
     from .cost._curve import Curve
@@ -25,16 +22,6 @@ class CudaThresholds(NamedTuple):
     oneshot_max: int
     fused_oneshot_max: int
     nccl_min: int
-
-
-def host_oneshot_max(local_size: int) -> int:
-    """The most bytes for which an all-reduce in this machine's shared memory is one-shot."""
-    return for_host(local_size, _own_profile("cpu"))
-
-
-def cuda(ranks: int, shared_gpu: bool, device_name: str) -> CudaThresholds:
-    """The thresholds of a group on this machine's GPUs of that name."""
-    return for_gpus(ranks, shared_gpu, _own_profile(device_name))
 
 
 def for_host(ranks: int, profile: "Profile | None") -> int:
@@ -72,23 +59,12 @@ def _gpu_defaults(ranks: int, shared_gpu: bool) -> CudaThresholds:
     return CudaThresholds(oneshot_max, oneshot_max, 64 << 20)
 
 
-def _own_profile(device: str) -> "Profile | None":
-    # Most machines are never tuned. They do not even import the model.
-    if _config.profile() is None and not os.path.isdir(_config.profile_dir()):
-        return None
-    from .cost import _hardware
-
-    return _hardware.of_group(device).own
-
-
 def _curves(profile: "Profile | None", ranks: int, algorithm: str) -> list["Curve"]:
     """The all-reduce's curve on one host, if the profile has it."""
     if profile is None:
         return []
-    from .cost._profile import Key
-
-    entry = profile.curves.get(Key("all_reduce", algorithm, ranks))
-    return [entry.curve] if entry else []
+    curve = profile.all_reduce(algorithm, ranks)
+    return [] if curve is None else [curve]
 
 
 def _last_win(small: list["Curve"], large: list["Curve"], default: int) -> int:

@@ -20,8 +20,8 @@ from . import MAX_FRAME, Listener, unshared
 _NEVER = timedelta(days=3650)
 _FRAME_TAG, _UNUSED_TAG = 0, 1
 _LENGTH = 8  # a frame starts with its length: gloo does not tell how much of a buffer it filled
-# gloo sends and receives all of a backend's bytes on one thread. Two hosts have no other parallelism,
-# so they split a large exchange over several backends.
+# gloo sends and receives all of a backend's bytes on one thread. Two hosts have no other
+# parallelism, so they split a large exchange over several backends.
 _LANES, _LEAST_FOR_A_LANE = 4, 128 << 10
 _IDLE_SENDER = 2.0  # seconds until a thread with no frames to wait for ends
 

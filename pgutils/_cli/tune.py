@@ -107,8 +107,8 @@ def _launch(args: argparse.Namespace, ranks: int) -> int:
 
 
 def _measure(world: Group, args: argparse.Namespace) -> None:
-    from .._bench.case import Method
     from .._bench import tuning
+    from .._bench.case import Method
 
     method = Method(seconds=args.time, batches=5, graph_launches=args.cudagraph)
     collectives = [args.collective] if args.collective else COLLECTIVES

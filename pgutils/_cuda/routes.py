@@ -4,7 +4,7 @@ import collections
 import ctypes
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import _config, _launcher, _registry, _thresholds
+from .. import _config, _launcher, _registry, _thresholds, _tuned
 from .._errors import BackendError, ConfigError
 from .._native import core
 from . import compiler, driver, nccl
@@ -64,7 +64,7 @@ def _thresholds_of_rank_0(group: "Group", gpus: list[Gpu]) -> _thresholds.CudaTh
     if group.rank == 0:
         shared_gpu = len({gpu.uuid for gpu in gpus}) < len(gpus)
         try:
-            found = _thresholds.cuda(group.size, shared_gpu, gpus[0].name)
+            found = _tuned.cuda(group.size, shared_gpu, gpus[0].name)
         except ConfigError as error:
             found = str(error)
     agreed: Any = group._gather_as("set-up", found)[0]

@@ -52,6 +52,11 @@ class Profile:
     machine: str = ""
     credit: str = ""
 
+    def all_reduce(self, algorithm: str, ranks: int) -> Curve | None:
+        """The curve on one host, if there is one."""
+        entry = self.curves.get(Key("all_reduce", algorithm, ranks))
+        return entry.curve if entry else None
+
     def over(self, older: "Profile") -> "Profile":
         """This profile, with the curves of `older` that it does not replace."""
         return replace(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pgutils
-from pgutils import _thresholds
+from pgutils import _thresholds, _tuned
 from pgutils.cost import _hardware, _profile, estimate
 from pgutils.cost._curve import Curve
 from pgutils.cost._profile import COLLECTIVES, Entry, Key, Profile
@@ -38,11 +38,11 @@ def store(profile):
 
 
 def test_the_threshold_is_where_the_curves_cross():
-    defaults = [_thresholds.host_oneshot_max(ranks) for ranks in (2, 4)]
+    defaults = [_tuned.host_oneshot_max(ranks) for ranks in (2, 4)]
     store(crossing_at(300_000))
-    limit = _thresholds.host_oneshot_max(2)
+    limit = _tuned.host_oneshot_max(2)
     assert 275_000 < limit <= 300_000 and limit != defaults[0]
-    assert _thresholds.host_oneshot_max(4) == defaults[1]
+    assert _tuned.host_oneshot_max(4) == defaults[1]
     routes = [estimate("all_reduce", n, 2).algorithm for n in (limit, limit + 1)]
     assert routes == ["oneshot", "twoshot"]
 
@@ -66,17 +66,17 @@ def test_nothing_is_concluded_about_sizes_that_were_not_measured():
 
 
 def test_gpu_thresholds():
-    other = _thresholds.cuda(8, False, "NVIDIA B200")
+    other = _tuned.cuda(8, False, "NVIDIA B200")
     curves = {"oneshot": line(3, 4e-5), "twoshot": line(6, 1e-5), "nccl": line(26, 5e-6)}
     store(profile(H100, 8, **curves))
-    oneshot_max, fused_oneshot_max, nccl_min = _thresholds.cuda(8, False, H100)
+    oneshot_max, fused_oneshot_max, nccl_min = _tuned.cuda(8, False, H100)
     assert oneshot_max == fused_oneshot_max == pytest.approx(100_000, rel=0.1)
     assert nccl_min == pytest.approx(4_000_000, rel=0.1)
     sizes = (oneshot_max, oneshot_max + 1, nccl_min - 1, nccl_min)
     routes = [estimate("all_reduce", n, 8, hardware=H100).algorithm for n in sizes]
     assert routes == ["oneshot", "twoshot", "twoshot", "nccl"]
-    assert _thresholds.cuda(8, True, H100).nccl_min == _thresholds.NEVER
-    assert _thresholds.cuda(8, False, "NVIDIA B200") == other
+    assert _tuned.cuda(8, True, H100).nccl_min == _thresholds.NEVER
+    assert _tuned.cuda(8, False, "NVIDIA B200") == other
 
 
 def test_the_variable_wins_for_its_own_kind_of_device(monkeypatch, tmp_path):
@@ -84,7 +84,7 @@ def test_the_variable_wins_for_its_own_kind_of_device(monkeypatch, tmp_path):
     for device, limit in (("cpu", 50_000), (H100, 1000)):
         _profile.save(crossing_at(50_000, device=device), tmp_path / "p.json")
         monkeypatch.setenv("PGUTILS_PROFILE", str(tmp_path / "p.json"))
-        assert _thresholds.host_oneshot_max(2) == pytest.approx(limit, rel=0.1)
+        assert _tuned.host_oneshot_max(2) == pytest.approx(limit, rel=0.1)
 
 
 def test_an_untuned_machine_imports_no_model():
