@@ -10,6 +10,22 @@ namespace {
 constexpr double kAwake = 1e-3;
 constexpr double kAwakeWhenCrowded = 2e-4;
 
+// A yield to a busy process costs its whole time slice. So after one that took this long, waits do
+// without for a multiple of the time lost: they spin briefly if each rank has a core, and then
+// sleep.
+constexpr double kSlowYield = 1e-3;
+constexpr double kShunFactor = 30, kLongestShun = 1;
+constexpr double kAwakeWhenShunning = 2e-4;
+std::atomic<double> g_shun_yield_until{0};
+
+void yield_from(double time) {
+  sched_yield();
+  if (const double lost = now() - time; lost > kSlowYield) {
+    g_shun_yield_until.store(time + lost + std::min(kShunFactor * lost, kLongestShun),
+                             std::memory_order_relaxed);
+  }
+}
+
 // The checks that a long wait makes at each tick.
 class Watch {
  public:
@@ -49,8 +65,13 @@ class Watch {
 
 bool Waiter::block(const Awaited& awaited) const {
   Watch watch(*this, awaited);
-  const double awake = std::min(crowded ? kAwakeWhenCrowded : kAwake, timeout);
-  double awake_until = now() + awake, next_look = awake_until;
+  const double start = now();
+  const bool yields = start >= g_shun_yield_until.load(std::memory_order_relaxed);
+  const double awake = std::min(crowded  ? kAwakeWhenCrowded
+                                : yields ? kAwake
+                                         : kAwakeWhenShunning,
+                                timeout);
+  double awake_until = start + awake, next_look = awake_until;
   bool everywhere = false;  // from the first tick on
   for (;;) {
     bool moved = errands.advance(everywhere);
@@ -67,14 +88,15 @@ bool Waiter::block(const Awaited& awaited) const {
     }
     if (moved) {
       awake_until = time + awake;
-    } else if (time >= awake_until) {
-      health.bells().sleep(watch.seconds_left(), awaited.in_round, [&] {
+    } else if (time >= awake_until || (crowded && !yields)) {
+      const double seconds = time < awake_until ? awake_until - time : watch.seconds_left();
+      health.bells().sleep(seconds, awaited.in_round, [&] {
         moved = errands.advance(false);
         return moved || awaited.ready() || health.broken();
       });
       if (moved) awake_until = now() + awake;
     } else {
-      sched_yield();
+      if (yields) yield_from(time);
       if (!crowded) spin([&] { return awaited.ready() || (moved = errands.advance(false)); });
       if (moved) awake_until = time + awake;
     }
