@@ -299,9 +299,9 @@ def assert_same(ours, theirs):
 
 
 def compare(world, name, group=None, device="cpu"):
-    if name == "all_to_all" and torch.__version__ < "2.13":
-        return  # gloo lacks it there
     ours, gloo = group or (standing("pgutils"), standing("gloo"))
+    if name == "all_to_all" and torch.__version__ < "2.13":
+        gloo = ours  # gloo lacks it there, so our blocking call on the CPU stands in
     expected = CALLS[name](Caller(gloo, "blocking"))
     for mode in ("blocking", "async", "future"):
         assert_same(CALLS[name](Caller(ours, mode, device)), expected)
