@@ -28,7 +28,8 @@ lint: $(VENV)/.built $(VENV)/.tools
 	ruff format --check .
 	mypy
 	cython-lint $(wildcard pgutils/*.pxd pgutils/_native/*.pyx pgutils/_native/*.pxd pgutils/_native/*.pxi)
-	python -m mypy.stubtest pgutils._native.core --allowlist .ci/stubtest-allowlist --ignore-unused-allowlist
+	python -m mypy.stubtest pgutils._native.core --mypy-config-file pyproject.toml \
+		--allowlist .ci/stubtest-allowlist --ignore-unused-allowlist
 	clang-format --dry-run --Werror $(NATIVE)
 
 format: $(VENV)/.tools

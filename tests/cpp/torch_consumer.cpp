@@ -47,7 +47,7 @@ void helper_calls(const ProcessGroup& pg) {
   thrown<pgutils::MismatchError>([&] { PGCHECK_THROW(failed); });
   EXPECT(!failed->isSuccess() && failed->getFuture()->hasError());
   EXPECT(has(thrown<pgutils::Error>([] { PGCHECK_THROW(C10dWork()); }), "empty work"));
-  options.reduceOp = c10d::makePreMulSum(2.0);
+  options.reduceOp.op_ = c10d::ReduceOp::PREMUL_SUM;
   thrown<pgutils::ValueError>([&] { helper.allreduce(tensor, options); });
 }
 
