@@ -1,8 +1,8 @@
 """Fast, checked collectives over torch.distributed and MPI, on CPU and GPU."""
 
-import importlib as _importlib
 import typing as _typing
 
+from . import _lazy
 from ._cpp import get_cmake_dir, get_include
 from ._errors import BackendError, ConfigError, Error, MismatchError, PeerError, TimeoutError
 from ._group import Group
@@ -42,12 +42,8 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from . import cost as cost
+    from . import integrations as integrations
     from . import testing as testing
     from . import tp as tp
 else:
-
-    def __getattr__(name: str) -> object:
-        """Submodules load on first use, since some import torch."""
-        if name in ("cost", "integrations", "testing", "tp"):
-            return _importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = _lazy.submodules(__name__, "cost", "integrations", "testing", "tp")

@@ -158,7 +158,7 @@ class Group(core.Group):
     def empty(self, shape: Any, dtype: Any, device: Any = "cpu") -> Any:
         """Collective. A tensor, or an array for a numpy dtype, that the peers have mapped.
 
-        A large all-reduce of it needs no staging copy. It stays valid after the group is closed.
+        On one host, a large all-reduce of it needs no staging copy. It outlives the group.
         """
         return _shared.empty(self, shape, dtype, device)
 

@@ -4,7 +4,7 @@ import pytest
 
 from pgutils._pool import Pool
 
-MOST_PROCESSES = 20
+MOST_PROCESSES = 28
 
 
 class Pools:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 
 # From the bottom. A part may import from the lines above its own.
 LAYERS = [
-    "_errors _results _arguments _polling _thresholds",
+    "_errors _results _arguments _polling _thresholds _lazy",
     "_config _launcher _registry",
     "_native _launch",
     "_fds _tensors",

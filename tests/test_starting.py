@@ -126,6 +126,13 @@ def test_import_loads_no_framework():
     assert script("none", code) == "[]\n"
 
 
+def test_submodules_need_no_import():
+    paths = "cost", "testing", "tp.mnnvl", "integrations.inductor", "integrations.tensorrt"
+    code = "import pgutils\n" + "\n".join(f"print(pgutils.{path}.__name__)" for path in paths)
+    assert script("none", code).split() == [f"pgutils.{path}" for path in paths]
+    assert not hasattr(pgutils, "missing")
+
+
 INIT_ERROR = """
     import pgutils
     try:

@@ -112,6 +112,7 @@ class GlooTransport:
         self._slices: list[tuple[torch.Tensor, torch.Tensor]] = []  # to copy once it is complete
         self._senders: dict[int, _Sender] = {}
         self._closing = False
+        self._receiver: threading.Thread | None = None
 
     def allgather(self, send: memoryview, recv: memoryview, sizes: list[int]) -> None:
         source, target = _tensor(send), _tensor(recv)
@@ -216,6 +217,7 @@ class GlooTransport:
             sender.close()
         # Nothing wakes a receive from any source. If a peer was lost, so that no last frame came,
         # the thread sleeps on for good, with its connections closed.
-        self._receiver.join(0.2)
+        if self._receiver is not None:
+            self._receiver.join(0.2)
         self._senders.clear()
         self._frames, self._lanes, self._works = None, [], []

@@ -123,6 +123,7 @@ class MpiTransport:
         self._sends: collections.deque[tuple[Any, int, int]] = collections.deque()
         self._active = time.monotonic()
         self._closing = False
+        self._thread = threading.Thread(target=self._serve, name="pgutils", daemon=True)
 
     def _begin(self, request: Any, size: int) -> None:
         self._request, self._started = request, time.monotonic()
@@ -155,7 +156,6 @@ class MpiTransport:
 
     def listen(self, listener: Listener) -> None:
         self._listener = listener
-        self._thread = threading.Thread(target=self._serve, name="pgutils", daemon=True)
         self._thread.start()
 
     def send(self, rank: int, *parts: bytes | memoryview) -> None:
@@ -196,7 +196,8 @@ class MpiTransport:
 
     def close(self) -> None:
         self._closing = True
-        self._thread.join(2)  # it may wait for a send that a signal handler closes the group under
+        if self._thread.is_alive():
+            self._thread.join(2)  # it may wait for a send under which a signal handler closes
         if self._sends or self._request is not None or self._thread.is_alive():
             _abandoned.append(self)
         elif not MPI.Is_finalized():

@@ -3,6 +3,7 @@
 Importing it also defines `torch.ops.pgutils`.
 """
 
+from .. import _lazy
 from ._collectives import allgather, allreduce, reducescatter, userbuffers_allreduce_finalize
 from ._groups import get_allreduce_workspace
 from ._modules import AllReduce, Linear
@@ -25,3 +26,5 @@ __all__ = [
     "reducescatter",
     "userbuffers_allreduce_finalize",
 ]
+
+__getattr__ = _lazy.submodules(__name__, "mnnvl")
