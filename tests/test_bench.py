@@ -161,3 +161,12 @@ def test_gpu_contenders_are_right(graphs):
     assert done.returncode == 0, done.stdout + done.stderr
     timed = [r for r in json.loads(done.stdout)["results"] if not r["skipped"]]
     assert [(r["wrong"], r["graph"]) for r in timed] == [(0, graphs > 0)] * 8
+
+
+@pytest.mark.gpu
+def test_nccl_and_gloo_are_right_on_a_gpu():
+    flags = "allreduce --ranks 2 --device cuda --sizes 8K --against nccl,gloo"
+    done = python("-m", "pgutils", "bench", *flags.split(), *QUICK, "-J")
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(done.stdout)["results"]
+    assert {r["contender"]: r["wrong"] for r in results} == {"pgutils": 0, "nccl": 0, "gloo": 0}
