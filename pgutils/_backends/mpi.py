@@ -2,6 +2,7 @@
 one spins and ignores signals. Importing this module starts MPI.
 """
 
+import array
 import collections
 import itertools
 import threading
@@ -53,6 +54,25 @@ class _Private:
             everyone.Free()
 
 
+_last_tag = 0
+
+
+def _fresh_tag(comm: Any, timeout: float) -> int:
+    """Collective. A tag that none of these ranks has used for frames.
+
+    MPI gives a new communicator the identity of a freed one, and with it any frame that came too
+    late for that one's group.
+    """
+    global _last_tag
+    highest = array.array("q", [_last_tag + 1])
+    request = comm.Iallreduce(MPI.IN_PLACE, highest, MPI.MAX)
+    if not poll(request.Test, timeout, _SPIN):
+        _abandoned.append((request, highest))
+        raise absent([], timeout)
+    _last_tag = max(_last_tag, highest[0])
+    return highest[0] % _MAX_TAG
+
+
 class MpiBackend:
     name = "mpi"
 
@@ -96,11 +116,12 @@ class MpiBackend:
             )
         try:
             frames = self._private.among(self._members, self._key, timeout)
+            tag = _fresh_tag(frames, timeout)
             if self.rank not in leaders:
-                return MpiTransport(frames, None)
+                return MpiTransport(frames, tag, None)
             firsts = [self._members[rank] for rank in leaders]
             return MpiTransport(
-                frames, self._private.among(firsts, self._key + "/leaders", timeout)
+                frames, tag, self._private.among(firsts, self._key + "/leaders", timeout)
             )
         except MPI.Exception as error:
             raise BackendError(f"MPI could not make a communicator: {error}") from error
@@ -116,8 +137,8 @@ def _layout(sizes: list[int]) -> tuple[list[int], list[int]]:
 
 
 class MpiTransport:
-    def __init__(self, frames: Any, leaders: Any) -> None:
-        self._frames, self._leaders = frames, leaders
+    def __init__(self, frames: Any, tag: int, leaders: Any) -> None:
+        self._frames, self._tag, self._leaders = frames, tag, leaders
         self._request: Any = None
         self._started = self._spin = 0.0
         self._sends: collections.deque[tuple[Any, int, int]] = collections.deque()
@@ -160,7 +181,7 @@ class MpiTransport:
 
     def send(self, rank: int, *parts: bytes | memoryview) -> None:
         frame = b"".join(parts)
-        request = self._frames.Isend(frame, rank)
+        request = self._frames.Isend(frame, rank, self._tag)
         self._active = time.monotonic()
         if request.Test():
             self._listener.on_sent(rank, len(frame))
@@ -181,7 +202,7 @@ class MpiTransport:
         try:
             while not self._closing:
                 self._reap()
-                receive = receive or self._frames.Irecv(frame, MPI.ANY_SOURCE)
+                receive = receive or self._frames.Irecv(frame, MPI.ANY_SOURCE, self._tag)
                 if receive.Test(status):
                     self._listener.on_frame(status.source, frame[: status.Get_count()])
                     self._active = time.monotonic()
