@@ -60,6 +60,10 @@ def timeout() -> float | None:
     return seconds
 
 
+def timeout_or_default() -> float:
+    return timeout() or DEFAULT_TIMEOUT
+
+
 def shared_memory() -> bool:
     return _boolean("PGUTILS_SHM", True)
 

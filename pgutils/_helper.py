@@ -113,7 +113,7 @@ def _wait(op: Any) -> str | None:
     if op is None or op is False:
         return f"it gave {op}"
     if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(op, mpi.Request):
-        timeout = _config.timeout() or _config.DEFAULT_TIMEOUT
+        timeout = _config.timeout_or_default()
         if not poll(op.Test, timeout, spin=0.001):
             raise TimeoutError(f"the MPI request is not complete after {timeout:g} s")
     elif op is not True and op.wait() is False and not isinstance(op, core.Work):

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._group import Group
@@ -59,10 +59,17 @@ def _uncaught() -> str:
     return describe_exception(error)
 
 
-def _abort_mpi() -> None:
-    """Ends an MPI job, whose other ranks would otherwise keep this one in MPI_Finalize."""
+def running_mpi_job() -> Any:
+    """mpi4py's MPI module, if it is running with more than one rank. It never starts MPI."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        return mpi
+    return None
+
+
+def _abort_mpi() -> None:
+    """Ends an MPI job, whose other ranks would otherwise keep this one in MPI_Finalize."""
+    if mpi := running_mpi_job():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()

@@ -44,10 +44,10 @@ def choose_backend(requested: str | None = None) -> str:
     if requested is not None and requested not in _config.BACKENDS:
         raise ConfigError(f"backend={requested!r} is not known: use 'c10d', 'mpi' or None")
     switch = requested or _config.switch()
-    dist, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
+    dist = sys.modules.get("torch.distributed")
     if switch is None and dist and dist.is_available() and dist.is_initialized():
         return "c10d"
-    if switch is None and mpi and _is_running(mpi) and mpi.COMM_WORLD.size > 1:
+    if switch is None and _registry.running_mpi_job():
         return "mpi"
     launcher = _launcher.detect().name
     if launcher == "torchrun" and switch == "mpi":
@@ -57,10 +57,6 @@ def choose_backend(requested: str | None = None) -> str:
             "would be an MPI world of its own: start the job with mpiexec, or use c10d"
         )
     return switch or {"torchrun": "c10d", "none": "single"}.get(launcher, "mpi")
-
-
-def _is_running(mpi: Any) -> bool:
-    return mpi.Is_initialized() and not mpi.Is_finalized()
 
 
 def _load_mpi() -> Any:
@@ -181,7 +177,7 @@ def init(
             return _wrapping.same_options(_job.world, seconds, reproducible)
         _config.check()
         name = choose_backend(backend)
-        limit = seconds or _config.timeout() or _config.DEFAULT_TIMEOUT
+        limit = seconds or _config.timeout_or_default()
         if name == "single":
             group = _wrapping.create(Group, SingleBackend(), "world", seconds, reproducible)
         elif name == "mpi":

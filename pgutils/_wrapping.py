@@ -38,7 +38,7 @@ def create(
     cls: type[G], backend: Backend, name: str, timeout: float | None, reproducible: bool | None
 ) -> G:
     """Options that are None come from the variables."""
-    seconds = timeout or _config.timeout() or _config.DEFAULT_TIMEOUT
+    seconds = timeout or _config.timeout_or_default()
     return cls._create(
         backend, name, seconds, _config.reproducible() if reproducible is None else reproducible
     )
@@ -79,7 +79,7 @@ def _wrap_mpi(
         return same_options(group, timeout, reproducible)
     _close_before_finalize()
     _registry.watch_exit()
-    timeout = timeout or _config.timeout() or _config.DEFAULT_TIMEOUT
+    timeout = timeout or _config.timeout_or_default()
     backend = mpi.MpiBackend.wrap(comm, timeout)
     group = create(
         cls, backend, name or comm.Get_name() or "MPI communicator", timeout, reproducible
