@@ -6,9 +6,9 @@ The core calls the methods named in src/core/wire.h; the transport calls those o
 import enum
 import json
 import threading
-from typing import Any
+from typing import Any, cast
 
-from ._backends import Transport
+from ._backends import Swapper, Transport
 from ._errors import BackendError, PeerError
 from ._native import core
 
@@ -34,6 +34,7 @@ _RECORD = bytes([_Frame.RECORD])
 class Link:
     def __init__(self, transport: Transport, remote: list[int], leads: bool) -> None:
         self._transport, self._remote, self._leads = transport, frozenset(remote), leads
+        self.swaps = isinstance(transport, Swapper) and transport.swaps
         self._changed = threading.Condition()
         self._unsent = dict.fromkeys(remote, 0)
         self._owed: set[int] = set()  # those for which part of a message is unsent
@@ -53,6 +54,9 @@ class Link:
 
     def alltoall(self, *arguments: Any) -> None:
         self._transport.alltoall(*arguments)
+
+    def swap(self, *arguments: Any) -> None:
+        cast(Swapper, self._transport).swap(*arguments)
 
     def finish(self, seconds: float) -> bool:
         if not self._transport.finish(seconds):

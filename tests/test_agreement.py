@@ -15,7 +15,7 @@ ROUTES = [
     Route("c10d", "aaa", False),
     Route("mpi", "aab"),
 ]
-LARGE = 400_000
+MEDIUM, LARGE = 20_000, 400_000  # in and past the first exchange between two hosts
 
 
 def ones(*shape, dtype=torch.float32):
@@ -32,6 +32,10 @@ def disagreements():
     yield four, call("allreduce", ones(6)), "rank 1:     allreduce(sum, float32[6])"
     yield four, call("allreduce", ones(LARGE)), f"float32[{LARGE}]"
     yield call("allreduce", ones(LARGE)), call("allreduce", ones(LARGE + 1)), f"[{LARGE + 1}]"
+    medium = call("allreduce", ones(MEDIUM))
+    yield medium, four, "rank 1:     allreduce(sum, float32[4])"
+    yield four, medium, f"rank 1:     allreduce(sum, float32[{MEDIUM}])"
+    yield medium, call("allreduce", ones(LARGE)), f"float32[{LARGE}]"
     yield call("allreduce", ones(2, 3)), call("allreduce", ones(3, 2)), "float32[3, 2]"
     half, brain = ones(1, dtype=torch.float16), ones(1, dtype=torch.bfloat16)
     yield call("allreduce", half), call("allreduce", brain), "bfloat16[1]"

@@ -103,8 +103,8 @@ def refused_buffers(group):
         (np.ones([1] * 33), ValueError),
         ({}, TypeError),
     ]
-    for exchange in (False, True):
-        core.load_torch(exchange)
+    for exchange, libtorch in (False, False), (True, False), (True, True):
+        assert core.load_torch(exchange, libtorch) == libtorch
         for x, kind in refused:
             with pytest.raises(kind):
                 group.allgather(x)

@@ -3,7 +3,7 @@
 A backend never reduces, and is given only buffers of ours, so results are the same on all.
 """
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from .._errors import TimeoutError
 
@@ -48,6 +48,16 @@ class Transport(Protocol):
         """Starts to send a copy of the parts, as one frame. Frames to a rank keep their order."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Swapper(Protocol):
+    """A transport whose exchanges are slow enough that sparing one is worth a call of its own."""
+
+    swaps: bool  # the same on all ranks, and true only for two hosts
+
+    def swap(self, send: memoryview, recv: memoryview) -> None:
+        """Starts an exchange. Each host's `send`, of any length, starts its half of `recv`."""
 
 
 class Backend(Protocol):

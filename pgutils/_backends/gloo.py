@@ -103,7 +103,8 @@ class GlooTransport:
         self._rank = rank
         self._host = leaders.index(rank) if rank in leaders else -1
         self._frames = _connect(store, "frames", rank, size, timeout)
-        lanes = 0 if self._host < 0 else _LANES if len(leaders) == 2 else 1
+        self.swaps = len(leaders) == 2
+        lanes = 0 if self._host < 0 else _LANES if self.swaps else 1
         self._lanes = [
             _connect(store, f"leaders{lane}", self._host, len(leaders), timeout)
             for lane in range(lanes)
@@ -115,11 +116,13 @@ class GlooTransport:
         self._receiver: threading.Thread | None = None
 
     def allgather(self, send: memoryview, recv: memoryview, sizes: list[int]) -> None:
-        source, target = _tensor(send), _tensor(recv)
         hosts, mine, longest = len(sizes), sizes[self._host], max(sizes)
         if hosts == 2:
-            self._swap(source[:mine], target, sizes)
-        elif longest == min(sizes):
+            lanes = max(1, min(_LANES, longest // _LEAST_FOR_A_LANE))
+            self._trade(send[:mine], recv[: sizes[0]], recv[sizes[0] :], lanes)
+            return
+        source, target = _tensor(send), _tensor(recv)
+        if longest == min(sizes):
             self._gather_evenly(source[:mine], target)
         elif longest * hosts <= 1.5 * len(recv):
             padded = target.new_empty(hosts, longest)
@@ -129,15 +132,21 @@ class GlooTransport:
         else:
             self._gather_unevenly(source, target, sizes)
 
-    def _swap(self, part: torch.Tensor, target: torch.Tensor, sizes: list[int]) -> None:
+    def swap(self, send: memoryview, recv: memoryview) -> None:
+        """gloo lets a message be shorter than the buffer that waits for it."""
+        self._trade(send, recv[: len(recv) // 2], recv[len(recv) // 2 :], 1)
+
+    def _trade(self, send: memoryview, first: memoryview, second: memoryview, lanes: int) -> None:
         """Two hosts need neither padding nor copies to send."""
-        parts, order = target.split(sizes), 1 if self._host == 0 else -1
-        count = max(1, min(_LANES, max(sizes) // _LEAST_FOR_A_LANE))
-        pieces = part.tensor_split(count), parts[1 - self._host].tensor_split(count)
-        for lane, sent, got in zip(self._lanes, *pieces, strict=False):
-            splits = [0, got.numel()][::order], [0, sent.numel()][::order]
-            self._works.append(lane.alltoall_base(got, sent, *splits))
-        parts[self._host].copy_(part)
+        own, other, order = (first, second, 1) if self._host == 0 else (second, first, -1)
+        for index, lane in enumerate(self._lanes[:lanes]):
+            sent, got = (
+                whole[len(whole) * index // lanes : len(whole) * (index + 1) // lanes]
+                for whole in (send, other)
+            )
+            splits = [0, len(got)][::order], [0, len(sent)][::order]
+            self._works.append(lane.alltoall_base(_tensor(got), _tensor(sent), *splits))
+        own[: len(send)] = send
 
     def _gather_evenly(self, part: torch.Tensor, target: torch.Tensor) -> None:
         """As an all-to-all of copies: one hop, where gloo's all-gather goes round a ring."""

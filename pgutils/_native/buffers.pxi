@@ -24,8 +24,11 @@ cdef list torch_dtypes = None
 cdef const ExchangeApi* torch_api = NULL
 
 
-cpdef load_torch(bint exchange=True):
-    """Imports torch. Without `exchange`, tensors are read by their attributes."""
+cpdef bint load_torch(bint exchange=True, bint libtorch=True) except *:
+    """Imports torch, and tells whether tensors are read through libtorch.
+
+    Failing that they are read through DLPack's exchange table, and failing that by attributes.
+    """
     global torch, tensor_type, parameter_type, tensor_is_neg, torch_dtypes, torch_api
     import torch as module
     torch_dtypes = [getattr(module, text) for text in DTYPES]
@@ -35,6 +38,13 @@ cpdef load_torch(bint exchange=True):
     parameter_type = module.nn.Parameter
     tensor_type = module.Tensor
     torch = module
+    disconnect_libtorch()
+    try:
+        with module._C._DisableTorchDispatch(), module._C.DisableTorchFunction():
+            sample = module.empty(0, device="cpu")  # a real one, in any mode
+            return libtorch and connect_libtorch(sample, sample._cdata)
+    except AttributeError:
+        return False
 
 
 cdef object too_many_dims(int ndim):
@@ -94,7 +104,7 @@ cdef int describe_by_attributes(object x, View* view) except -1:
     return 0
 
 
-cdef inline int describe_tensor(object x, View* view) except -1:
+cdef int describe_publicly(object x, View* view) except -1:
     cdef DLTensor tensor
     try:
         if torch_api != NULL:
@@ -113,6 +123,12 @@ cdef inline int describe_tensor(object x, View* view) except -1:
             "the tensor's memory does not hold its values, since its conjugate or negative bit is "
             "set: pass x.resolve_conj().resolve_neg()"
         )
+    return 0
+
+
+cdef inline int describe_tensor(object x, View* view) except -1:
+    if not describe_by_libtorch(x, view[0]):
+        describe_publicly(x, view)
     view.kind = Kind.Tensor
     view.writable = True
     return 0
@@ -120,22 +136,26 @@ cdef inline int describe_tensor(object x, View* view) except -1:
 
 cdef object describe_foreign(object x, View* view):
     """A DLPack producer that is neither torch nor numpy."""
-    if x.__dlpack_device__()[0] == kCuda:
+    device_type, device = x.__dlpack_device__()
+    options = {}
+    if device_type == kCuda:
         if torch is None:
             load_torch()
-        x = torch.from_dlpack(x)  # orders the producer's stream before the current one
-        describe_tensor(x, view)
-        return x
+        # The producer orders its work before this stream. 1 stands for the default one.
+        options["stream"] = <uintptr_t>current_stream(device) or 1
     try:
-        capsule = x.__dlpack__(max_version=(1, 1))
+        capsule = x.__dlpack__(max_version=(1, 1), **options)
     except TypeError:
-        capsule = x.__dlpack__()
+        capsule = x.__dlpack__(**options)
     try:
         describe_capsule(capsule, view[0])
     except TypeError as error:
         raise TypeError(f"a {type(x).__name__} cannot be sent: {error}") from None
-    view.kind = Kind.Array
-    return capsule
+    if not options:
+        view.kind = Kind.Array
+        return capsule
+    view.kind = Kind.Tensor
+    return torch.from_dlpack(capsule)
 
 
 cdef object describe_other(object x, View* view):

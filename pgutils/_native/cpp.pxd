@@ -1,6 +1,6 @@
 # What the binding uses of the C++ core.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libcpp cimport bool as cbool
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
@@ -27,7 +27,7 @@ cdef extern from "upcalls.h" namespace "pgcore::python":
     void set_translators(object encode, object decode)
 
     cdef cppclass PythonWire(Wire):
-        PythonWire(object link)
+        PythonWire(object link, cbool swaps)
         void drop()
 
 cdef extern from "core/call.h" namespace "pgcore" nogil:
@@ -153,6 +153,11 @@ cdef extern from "dlpack_abi.h" namespace "pgcore::dlpack":
     Managed* manage(const View&, Buffer&) except +set_python_error
     object to_capsule(Managed*)
 
+cdef extern from "libtorch.h" namespace "pgcore::libtorch":
+    cbool connect_libtorch "pgcore::libtorch::connect"(object sample, uintptr_t implementation)
+    void disconnect_libtorch "pgcore::libtorch::disconnect"()
+    cbool describe_by_libtorch "pgcore::libtorch::describe"(object tensor, View&)
+
 cdef extern from "core/group.h" namespace "pgcore" nogil:
     const int64_t kAnyTag, kAnySource
 
@@ -221,7 +226,7 @@ cdef extern from "core/group.h" namespace "pgcore" nogil:
         bint withdraw(NativeMessage&) except +set_python_error
         void wait(QueuedCall&, double, Interrupt) except +set_python_error
         void wait(NativeMessage&, double, Interrupt) except +set_python_error
-        void synchronize(Interrupt) except +set_python_error
+        void synchronize(Interrupt, void* current_stream) except +set_python_error
         void abort(string) except +set_python_error
         void close(string farewell, Interrupt) except +set_python_error
         string explain(Call&) except +set_python_error

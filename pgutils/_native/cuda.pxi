@@ -57,6 +57,7 @@ cdef extern from "cuda/routes.h" namespace "pgcore::cuda" nogil:
         Launcher& launcher()
         const void* graphs()
         cbool finished()
+        int device()
 
     Variant variant(const Call&)
 

@@ -21,7 +21,7 @@ cdef int seek_allocators() except -1:
 
 cdef object new_like(object x, const View* like, DType dtype, void** data):
     """A contiguous tensor with the shape and the device of `x`, which `like` describes."""
-    cdef DLTensor tensor
+    cdef View view
     cdef int d
     cdef int64_t stride = 1
     if not allocators_sought:
@@ -36,11 +36,8 @@ cdef object new_like(object x, const View* like, DType dtype, void** data):
         result = x.new_empty(shape, dtype=torch_dtypes[<int>dtype])
     else:
         result = allocate(shape, strides, torch_dtypes[<int>dtype])
-    if torch_api == NULL:
-        data[0] = <void*><uintptr_t>result.data_ptr()
-    else:
-        torch_api.describe(<void*>result, &tensor)
-        data[0] = <char*>tensor.data + tensor.byte_offset
+    describe_tensor(result, &view)
+    data[0] = view.data
     return result
 
 

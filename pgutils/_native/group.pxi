@@ -17,7 +17,7 @@ cdef class Group:
         bint crowded, size_t oneshot_max
     ):
         cdef GroupOptions options
-        self.wire.reset(new PythonWire(link))
+        self.wire.reset(new PythonWire(link, link is not None and link.swaps))
         options.name = to_text(name)
         options.rank = rank
         options.hosts = hosts
@@ -133,9 +133,13 @@ cdef class Group:
 
     def synchronize(self):
         """Waits for queued calls, sends and GPU work, and raises an error that no wait has."""
+        cdef int device = cuda_routes(self.native[0]).device()
+        cdef void* stream = NULL
+        if device != kHost and torch is not None:
+            stream = current_stream(device)
         try:
             with nogil:
-                self.native.synchronize(check_signals)
+                self.native.synchronize(check_signals, stream)
         finally:
             sweep()
 

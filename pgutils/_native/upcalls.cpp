@@ -130,6 +130,9 @@ void PythonWire::start(Pattern pattern, const std::byte* send,
   if (pattern == Pattern::AllGather) {
     checked(PyObject_CallMethod(target, "allgather", "NNN", to_memory(send, total(recv_sizes)),
                                 to_memory(recv, total(recv_sizes)), to_list(recv_sizes)));
+  } else if (pattern == Pattern::Swap) {
+    checked(PyObject_CallMethod(target, "swap", "NN", to_memory(send, send_sizes[0]),
+                                to_memory(recv, total(recv_sizes))));
   } else {
     checked(PyObject_CallMethod(target, "alltoall", "NNNN", to_memory(send, total(send_sizes)),
                                 to_list(send_sizes), to_memory(recv, total(recv_sizes)),

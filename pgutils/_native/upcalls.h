@@ -31,10 +31,11 @@ void set_translators(PyObject* encode, PyObject* decode);
 // Forwards to the methods of the same names on a Python object.
 class PythonWire final : public Wire {
  public:
-  explicit PythonWire(PyObject* link) : link_(Py_NewRef(link)) {}
+  PythonWire(PyObject* link, bool swaps) : link_(Py_NewRef(link)), swaps_(swaps) {}
   // With the GIL. The destructor cannot do this: it may run after the interpreter has gone.
   void drop() { Py_CLEAR(link_); }
 
+  bool swaps() const override { return swaps_; }
   void start(Pattern pattern, const std::byte* send, const std::vector<std::size_t>& send_sizes,
              std::byte* recv, const std::vector<std::size_t>& recv_sizes) override;
   bool finish(double seconds) override;
@@ -49,6 +50,7 @@ class PythonWire final : public Wire {
   PyObject* link() const;
 
   PyObject* link_;
+  const bool swaps_;
 };
 
 }  // namespace pgcore::python

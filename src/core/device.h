@@ -44,7 +44,7 @@ class DeviceRoutes {
   // Throws the error of earlier device work. Called at the start of every collective.
   virtual void check() = 0;
   // Waits for the device work of this group, then checks.
-  virtual void synchronize(Interrupt interrupt) = 0;
+  virtual void synchronize(Interrupt interrupt, void* current_stream) = 0;
   // With `finish` it waits for the device work, and otherwise ends it. Throws only an interrupt.
   virtual void close(bool finish, Interrupt interrupt) = 0;
   virtual std::string explain(const Call& call) = 0;

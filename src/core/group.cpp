@@ -74,7 +74,7 @@ Group::Group(GroupOptions options)
       health_(options.name, topology_, segment_, *wire_),
       team_(segment_, topology_),
       local_(team_, shared_, options.oneshot_max),
-      hosts_(topology_.host_count() > 1 ? new HostsRoute(segment_, topology_, team_, local_)
+      hosts_(topology_.host_count() > 1 ? new HostsRoute(segment_, topology_, team_, local_, *wire_)
                                         : nullptr),
       route_(hosts_ ? static_cast<Route&>(*hosts_) : local_),
       devices_(make_device_routes(*this)),
@@ -260,12 +260,12 @@ void Group::wait(QueuedCall& work, double timeout, Interrupt interrupt) {
   throw *work.error;
 }
 
-void Group::synchronize(Interrupt interrupt) {
+void Group::synchronize(Interrupt interrupt, void* current_stream) {
   health_.check();
   {
     Hold hold(*this, interrupt);
     health_.check();
-    devices_->synchronize(interrupt);
+    devices_->synchronize(interrupt, current_stream);
   }
   await_sends(interrupt);
   health_.check();

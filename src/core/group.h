@@ -61,7 +61,8 @@ class Group final : private DeviceHost {
   void await(QueuedCall& work, double timeout, Interrupt interrupt);
 
   // Waits for queued calls, sends and device work, and throws the first error that no wait has.
-  void synchronize(Interrupt interrupt);
+  // It refuses to while `current_stream`, the caller's on the group's GPU, is being captured.
+  void synchronize(Interrupt interrupt, void* current_stream = nullptr);
   void abort(const std::string& reason);
   // Finishes queued calls and sends, and fails the rest. `farewell` is empty, or the error that
   // this process is exiting on; nothing is finished then.

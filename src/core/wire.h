@@ -14,7 +14,11 @@ class Wire {
  public:
   virtual ~Wire() = default;
 
-  enum class Pattern { AllGather, AllToAll };
+  enum class Pattern { AllGather, AllToAll, Swap };
+
+  // Whether it offers Pattern::Swap: an all-gather of two hosts, in which this one fills only the
+  // first send_sizes[0] bytes of its part, and does not know how many the other fills.
+  virtual bool swaps() const = 0;
 
   // Starts an exchange among the first ranks of the hosts. Sizes are bytes, one for each host, and
   // parts lie end to end. An all-gather sends recv_sizes[this host] bytes and has no send_sizes.

@@ -243,9 +243,9 @@ void Routes::drain(Interrupt interrupt) {
   nccl_timeout_ = -1;
 }
 
-void Routes::synchronize(Interrupt interrupt) {
+void Routes::synchronize(Interrupt interrupt, Stream current) {
   if (!means_) return;
-  if (const OnDevice on(launcher_->hardware().device); Capture(launcher_->last_stream())) {
+  if (const OnDevice on(device()); Capture(current) || Capture(launcher_->last_stream())) {
     refuse_capture("synchronize()", "it waits on the host");
   }
   try {

@@ -32,7 +32,7 @@ class Routes final : public DeviceRoutes {
 
   void run(Call& call) override;
   void check() override;
-  void synchronize(Interrupt interrupt) override;
+  void synchronize(Interrupt interrupt, Stream current) override;
   void close(bool finish, Interrupt interrupt) override;
   std::string explain(const Call& call) override;
 
@@ -43,6 +43,8 @@ class Routes final : public DeviceRoutes {
   void set_mnnvl(const MnnvlBuffer& buffer) { mnnvl_ = buffer; }
   // Whether close() saw all device work end well.
   bool finished() const { return finished_; }
+  // The group's GPU, or kHost before set-up. Any thread may ask.
+  int device() const { return ready_ ? launcher_->hardware().device : kHost; }
   Launcher& launcher() { return *launcher_; }
   const std::atomic<int>* graphs() const { return launcher_ ? launcher_->graphs() : nullptr; }
 
@@ -62,7 +64,7 @@ class Routes final : public DeviceRoutes {
   std::unique_ptr<Launcher> launcher_;
   std::unique_ptr<Monitor> monitor_;
   std::optional<MnnvlBuffer> mnnvl_;
-  std::atomic<bool> ready_{false};  // for close(), which does not have the group's turn
+  std::atomic<bool> ready_{false};  // for callers that do not have the group's turn
   bool finished_ = false;
   double nccl_timeout_ = -1;  // of the last call, if NCCL may still be running it
 };

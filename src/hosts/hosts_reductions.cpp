@@ -16,8 +16,8 @@ std::size_t partial_size(DType dtype) { return itemsize(partial_dtype(dtype)); }
 Algorithm HostsRoute::choose(DType dtype, std::size_t bytes) const {
   const std::size_t partials = bytes / itemsize(dtype) * partial_size(dtype);
   const bool same_traffic = hosts_ == 2 && partials == bytes;
-  return same_traffic || partials * hosts_ <= kOneShotTraffic ? Algorithm::OneShot
-                                                              : Algorithm::TwoShot;
+  const bool small = partials <= rider_room_ || partials * hosts_ <= kOneShotTraffic;
+  return same_traffic || small ? Algorithm::OneShot : Algorithm::TwoShot;
 }
 
 void HostsRoute::reduce_partials(Reduction reduction, const std::byte* first, std::size_t stride,
@@ -67,6 +67,13 @@ void HostsRoute::allreduce(Turn& turn, const Reduction& reduction, const std::by
     if (out) reduce_inboxes(reduction, 0, total, out);
     return;
   }
+  const std::size_t partials = total * partial_size(reduction.dtype);
+  if (algorithm == Algorithm::OneShot && partials <= rider_room_) {
+    const std::size_t at = records_bytes();
+    meet_with_rider(turn, partials, [&] { reduce_locally(turn, reduction, in, total, at); });
+    if (out) reduce_partials(reduction, inbox_ + at, at + rider_room_, total, out);
+    return;
+  }
   if (algorithm == Algorithm::OneShot) return oneshot(turn, reduction, in, out, total);
   twoshot(turn, reduction, in, out, total);
 }
@@ -83,8 +90,9 @@ void HostsRoute::oneshot(Turn& turn, const Reduction& reduction, const std::byte
     if (chunk) {
       if (count) reduce_locally(turn, reduction, in + chunk * most * item, count, half);
       finish_exchange(turn);
-      team_.round(turn, 0);
     }
+    // The last chunk has come; or all have read the records, which may reach into this half.
+    team_.round(turn, 0);
     if (count) {
       recv_sizes_.assign(hosts_, count * wide);
       start_exchange(turn, Wire::Pattern::AllGather, half);

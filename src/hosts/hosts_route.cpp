@@ -11,6 +11,16 @@ constexpr std::size_t kRecordHead = 2 * sizeof(std::uint64_t);  // the digest, p
 // these bounds its cost is latency, not size.
 constexpr std::size_t kMeetBytesForOneHost = 9 << 10;
 constexpr std::size_t kMeetBytesForAllHosts = 64 << 10;
+// Where the wire needs no size in advance, this much more can ride along. Past it, a second
+// exchange wins by going over several connections at once.
+constexpr std::size_t kRiderBytes = 1 << 20;
+
+// Work among one host's ranks, whose rounds say nothing of the other hosts.
+void on_host(Turn& turn, FunctionRef<void()> work) {
+  const bool met = turn.met;
+  work();
+  turn.met = met;
+}
 
 std::size_t record_bytes(const Topology& topology) {
   const std::size_t host =
@@ -21,7 +31,7 @@ std::size_t record_bytes(const Topology& topology) {
 }  // namespace
 
 HostsRoute::HostsRoute(const Segment& segment, const Topology& topology, Team& team,
-                       LocalRoute& local)
+                       LocalRoute& local, const Wire& wire)
     : topology_(topology),
       team_(team),
       local_(local),
@@ -29,6 +39,7 @@ HostsRoute::HostsRoute(const Segment& segment, const Topology& topology, Team& t
       inbox_(segment.inbox()),
       hosts_(topology.host_count()),
       record_(record_bytes(topology)),
+      rider_room_(wire.swaps() ? kRiderBytes : 0),
       budget_(std::max(kExchangeBytes, std::size_t(topology.size) * topology.widest * kLine)),
       send_sizes_(hosts_),
       recv_sizes_(hosts_),
@@ -41,7 +52,8 @@ std::byte* HostsRoute::outbox(std::size_t) {
 }
 
 const std::byte* HostsRoute::record(int rank) const {
-  return inbox_ + (topology_.host_of[rank] * topology_.widest + topology_.index_of[rank]) * record_;
+  return inbox_ + topology_.host_of[rank] * (records_bytes() + rider_room_) +
+         topology_.index_of[rank] * record_;
 }
 
 const std::byte* HostsRoute::inbox(int rank) const { return record(rank) + kRecordHead; }
@@ -92,15 +104,34 @@ void HostsRoute::meet(Turn& turn, std::size_t) {
 }
 
 void HostsRoute::meet_while(Turn& turn, FunctionRef<void()> local_work) {
-  std::memcpy(outbox(0) - kRecordHead, &turn.digest, sizeof turn.digest);
-  recv_sizes_.assign(hosts_, topology_.widest * record_);
-  const bool host_agrees = team_.round(turn, 0);
-  start_exchange(turn, Wire::Pattern::AllGather, 0);
+  const bool host_agrees = meet_on_host(turn);
+  start_meeting(turn, 0);
+  if (host_agrees) on_host(turn, local_work);
+  finish_meeting(turn);
+}
+
+void HostsRoute::meet_with_rider(Turn& turn, std::size_t bytes, FunctionRef<void()> fill) {
+  const bool host_agrees = meet_on_host(turn);
   if (host_agrees) {
-    const bool met = turn.met;
-    local_work();
-    turn.met = met;  // its rounds say nothing of the other hosts
+    on_host(turn, fill);
+    team_.round(turn, 0);
   }
+  start_meeting(turn, host_agrees ? bytes : 0);
+  finish_meeting(turn);
+}
+
+bool HostsRoute::meet_on_host(Turn& turn) {
+  std::memcpy(outbox(0) - kRecordHead, &turn.digest, sizeof turn.digest);
+  return team_.round(turn, 0);
+}
+
+void HostsRoute::start_meeting(Turn& turn, std::size_t rider_bytes) {
+  send_sizes_[0] = records_bytes() + rider_bytes;
+  recv_sizes_.assign(hosts_, records_bytes() + rider_room_);
+  start_exchange(turn, rider_room_ ? Wire::Pattern::Swap : Wire::Pattern::AllGather, 0);
+}
+
+void HostsRoute::finish_meeting(Turn& turn) {
   finish_exchange(turn);
   team_.round(turn, 0);
   for (int rank = 0; rank < topology_.size; ++rank) {

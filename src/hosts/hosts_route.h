@@ -10,7 +10,8 @@ namespace pgcore {
 
 class HostsRoute final : public Route {
  public:
-  HostsRoute(const Segment& segment, const Topology& topology, Team& team, LocalRoute& local);
+  HostsRoute(const Segment& segment, const Topology& topology, Team& team, LocalRoute& local,
+             const Wire& wire);
 
   std::size_t capacity() const override;
   std::byte* outbox(std::size_t bytes) override;
@@ -31,9 +32,17 @@ class HostsRoute final : public Route {
 
  private:
   const std::byte* record(int rank) const;
+  std::size_t records_bytes() const { return topology_.widest * record_; }
   // meet(), with work for this host's ranks while it travels. That work may use the second half of
   // the outbox, and is left out if they already disagree.
   void meet_while(Turn& turn, FunctionRef<void()> local_work);
+  // meet(), with `bytes` more from each host, at most `rider_room_`. `fill` writes them after the
+  // records in the outbox, and they lie after each host's records in the inbox.
+  void meet_with_rider(Turn& turn, std::size_t bytes, FunctionRef<void()> fill);
+  // The parts of these two.
+  bool meet_on_host(Turn& turn);
+  void start_meeting(Turn& turn, std::size_t rider_bytes);
+  void finish_meeting(Turn& turn);
   void meet_once(Turn& turn) {
     if (!turn.met) meet(turn, 0);
   }
@@ -67,6 +76,7 @@ class HostsRoute final : public Route {
   std::byte* const inbox_;
   const std::size_t hosts_;
   const std::size_t record_;  // one rank's bytes in meet()
+  const std::size_t rider_room_;
   const std::size_t budget_;  // the most that one exchange puts in a box; two fit
   std::vector<std::size_t> send_sizes_, recv_sizes_;
   std::vector<const std::byte*> sources_;

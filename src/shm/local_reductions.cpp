@@ -127,7 +127,9 @@ bool LocalRoute::twoshot_shared(Turn& turn, const Reduction& reduction, const st
     }
   }
   if (direct) meet(turn, 0);  // the peers have finished reading `out`
-  // A peer that gave up has its buffer back, and may have changed it under this rank.
+  // A peer that gave up has its buffer back, and may have changed it under this rank. The fence
+  // keeps the reads of it before the check.
+  std::atomic_thread_fence(std::memory_order_acquire);
   turn.waiter.health.check();
   return true;
 }

@@ -278,6 +278,8 @@ def every_size(ranks):
         for dtype in ("float16", "float32"):
             yield Case("allreduce", dtype, (3,), "avg", algorithm=algorithm)
             yield Case("allreduce", dtype, (150001,), "avg", algorithm=algorithm, out="offset")
+    for count in (2**18, 2**18 + 1):  # the most that two hosts swap as they meet
+        yield Case("allreduce", "bfloat16", (count,))
     for out in (None, "contiguous"):
         for count in (5, 9001, 1_100_001):
             yield Case("allreduce", "bfloat16", (count,), shared=True, out=out, layout="offset")

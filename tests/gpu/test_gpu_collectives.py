@@ -1,5 +1,6 @@
 """The kernels against plain torch, bit for bit."""
 
+import ctypes
 import itertools
 
 import pytest
@@ -33,6 +34,38 @@ def allreduce_sizes(world):
 
 def test_allreduce_at_every_size_and_alignment(gpus):
     assert all("CUDA kernel" in route for route in gpus.run(allreduce_sizes))
+
+
+class Producer:
+    """CUDA memory from a library that offers only DLPack."""
+
+    def __init__(self, tensor, read_only):
+        self.tensor, self.read_only = tensor, read_only
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        capsule = self.tensor.__dlpack__(**options)
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        flags = pointer(capsule, b"dltensor_versioned") + 24
+        ctypes.c_uint64.from_address(flags).value = self.read_only
+        return capsule
+
+
+def foreign_memory(world):
+    x = torch.ones(6, device="cuda")
+    with pytest.raises(ValueError, match="read-only"):
+        world.allreduce(Producer(x, read_only=True))
+    assert world.allgather(Producer(x, read_only=True)).tolist() == [1] * 12
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        world.allreduce(Producer(x[::2], read_only=False))
+    side.synchronize()
+    assert x.tolist() == [2, 1] * 3
+
+
+def test_a_dlpack_producer_is_written_unless_it_is_read_only(two_gpus):
+    two_gpus.run(foreign_memory)
 
 
 def special_values(world):

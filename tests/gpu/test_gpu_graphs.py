@@ -75,6 +75,12 @@ def uncapturable(world):
             with pytest.raises(pgutils.Error, match="cannot be captured"):
                 group.send(y, group.rank)
         assert group.allreduce(x).tolist() == [group.size] * 8
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            with pytest.raises(pgutils.Error, match=r"synchronize\(\) cannot be captured"):
+                group.synchronize()
+            group.allreduce(x)
+        graph.replay()
+        assert x.tolist() == [group.size**2] * 8
 
 
 def test_a_call_that_cannot_be_captured_says_why(two_gpus):

@@ -60,10 +60,13 @@ class LocalWire final : public Wire {
   LocalWire(Network& network, Topology topology)
       : network_(network), topology_(std::move(topology)) {}
 
+  bool swaps() const override { return topology_.host_count() == 2; }
+
   void start(Pattern pattern, const std::byte* send, const std::vector<std::size_t>& send_sizes,
              std::byte* recv, const std::vector<std::size_t>& recv_sizes) override {
     Network::Offer offer;
-    std::size_t total = recv_sizes[topology_.host];
+    swapping_ = pattern == Pattern::Swap;
+    std::size_t total = swapping_ ? send_sizes[0] : recv_sizes[topology_.host];
     if (pattern == Pattern::AllToAll) {
       offer.sizes = send_sizes;
       total = 0;
@@ -91,9 +94,11 @@ class LocalWire final : public Wire {
         for (int before = 0; before < topology_.host; ++before) start += offer.sizes[before];
         bytes = offer.sizes[topology_.host];
       }
-      if (bytes != recv_sizes_[host]) throw Error(ErrorKind::Backend, "hosts disagree on a size");
+      if (swapping_ ? bytes > recv_sizes_[host] : bytes != recv_sizes_[host]) {
+        throw Error(ErrorKind::Backend, "hosts disagree on a size");
+      }
       copy_bytes(recv_, offer.bytes.data() + start, bytes);
-      recv_ += bytes;
+      recv_ += recv_sizes_[host];
     }
     return true;
   }
@@ -133,6 +138,7 @@ class LocalWire final : public Wire {
   Network& network_;
   const Topology topology_;
   int exchange_ = 0, posts_ = 0;
+  bool swapping_ = false;
   std::byte* recv_ = nullptr;
   std::vector<std::size_t> recv_sizes_;
 };

@@ -1,0 +1,20 @@
+// A short way to a tensor's description, through functions that libtorch exports.
+//
+// torch's Python methods and its DLPack table wrap these same functions, at several times their
+// cost. They are looked up at run time, so the extension still links no libtorch.
+#pragma once
+
+#include "dlpack_abi.h"
+
+namespace pgcore::libtorch {
+
+// Turns the short way on if the loaded libtorch has those functions, and `sample`, a tensor,
+// holds `implementation`, its `_cdata`, where they expect it. Otherwise turns it off.
+bool connect(PyObject* sample, std::uintptr_t implementation);
+void disconnect();
+
+// As dlpack::describe. False if the short way is off, or this is no tensor that can be sent: the
+// long way then tells why.
+bool describe(PyObject* tensor, View& view) noexcept;
+
+}  // namespace pgcore::libtorch
