@@ -1,8 +1,9 @@
 # Each target sets up what it needs in .venv. It needs Python 3.11 or newer and a C++ compiler.
-PYTHON ?= python3
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 VENV ?= .venv
-BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
 
 SOURCES := $(shell find src kernels pgutils/_native pgutils/include -type f ! -name '*.so' ! -name '*.py*') \
 	pgutils/_native/core.pyx setup.py
@@ -39,8 +40,9 @@ format: $(VENV)/.tools
 
 build: $(VENV)/.built
 
+# It looks for pip, since a Python without its venv package fails after it has made bin/python.
 $(VENV)/.base: requirements/base.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(or $(PYTHON),$(error There is no Python 3.11 or newer: name one in PYTHON)) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py
 	$(BIN)/python -m pip install -q -r requirements/base.txt
 	touch $@

@@ -3,7 +3,10 @@
 from pybind11.setup_helpers import Pybind11Extension
 from setuptools import setup
 
-import pgutils
+try:
+    import pgutils
+except ModuleNotFoundError:
+    raise SystemExit("install pgutils first, and give pip --no-build-isolation") from None
 
 runtime = Pybind11Extension(
     "hybrid_runtime", ["runtime.cpp"], include_dirs=[pgutils.get_include()], cxx_std=17
