@@ -2,12 +2,16 @@
 
 import typing as _typing
 
-from . import _lazy
-from ._cpp import get_cmake_dir, get_include
+from . import (
+    _cpp,  # noqa: F401  (C++ threads call it, even at exit, when nothing can be imported)
+    _lazy,
+)
 from ._errors import BackendError, ConfigError, Error, MismatchError, PeerError, TimeoutError
 from ._group import Group
-from ._helper import PgHelper, pgcheck
+from ._helper import PgHelper
 from ._native.core import Work
+from ._paths import get_cmake_dir, get_include
+from ._pgcheck import pgcheck
 from ._results import Gathered, Message
 from ._runtime import get_local_pg, get_world_pg, init, init_pg, local, shutdown, use_mpi, world
 from ._tensors import wrap_tensor

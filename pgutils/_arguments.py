@@ -10,7 +10,7 @@ import numpy as np
 
 _TORCH_OPS = {"product": "prod"}
 _MPI_OPS = ("SUM", "PROD", "MIN", "MAX", "BAND", "BOR", "BXOR")
-_NCCL_SPELLINGS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
+NCCL_SPELLINGS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
 
 
 def op_name(op: Any) -> str | None:
@@ -27,7 +27,7 @@ def op_name(op: Any) -> str | None:
 
 
 def collective_name(name: object) -> str | None:
-    return _NCCL_SPELLINGS.get(name, name) if isinstance(name, str) else None
+    return NCCL_SPELLINGS.get(name, name) if isinstance(name, str) else None
 
 
 def seconds(timeout: object, allow_zero: bool = False) -> float:

@@ -88,7 +88,8 @@ def test_a_missing_peer_fails_the_run_but_not_the_rest():
     ("flags", "message"),
     [
         ("allreduse", "'allreduse' is not one of allreduce"),
-        ("-b 1.5K", "not a size"),
+        ("-b 1.5", "a size such as"),
+        ("-e xK", "'xK' is not valid for bytes"),
         ("-b 1M -e 1K", "lower -b"),
         ("--sizes 8 -e 1K", "either --sizes"),
         ("-f 1", "2 or more"),

@@ -11,10 +11,10 @@ ROOT = Path(__file__).parent.parent
 
 # From the bottom. A part may import from the lines above its own.
 LAYERS = [
-    "_errors _results _arguments _polling _thresholds _lazy",
+    "_errors _results _arguments _polling _thresholds _lazy _paths _files",
     "_config _launcher _registry",
     "_native _launch",
-    "_fds _tensors",
+    "_fds _tensors _pgcheck",
     "_backends cost _pool",
     "_link _tuned _wrapping testing",
     "_setup _cuda",

@@ -3,12 +3,12 @@ format version, and the old one stays readable."""
 
 import dataclasses
 import json
-import os
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._files import replace_text
 from .case import COLLECTIVES, Case
 
 FORMAT = "pgutils-bench"
@@ -87,14 +87,8 @@ class Report:
     def save(self, path: Path) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             path.write_text(self.to_json() + "\n")
-            return
-        path = path.resolve()
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            partial.write_text(self.to_json() + "\n")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            replace_text(path, self.to_json() + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Report":

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from .. import BackendError, Group
+from .._arguments import NCCL_SPELLINGS
 from ..cost import _hardware, _machine
 from ..cost._curve import Point, fit
 from ..cost._profile import CPU, DIRECT, Entry, Key, Profile
@@ -14,7 +15,6 @@ from . import measure, placement
 from .case import Case, Method
 from .ours import Ours
 
-_METHODS = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
 _SMALL = [8, 64, 256]
 
 
@@ -53,7 +53,7 @@ def profile(
         for collective, nbytes in progress:
             progress.set_description(f"{collective} {nbytes:,} B", refresh=False)
             algorithms = list(routes[collective])
-            case = Case(_METHODS.get(collective, collective), nbytes, dtype, device=device)
+            case = Case(NCCL_SPELLINGS.get(collective, collective), nbytes, dtype, device=device)
             ours = [Ours(world, algorithm=None if a == DIRECT else a) for a in algorithms]
             results = measure.compare(control, case, ours, method)
             for algorithm, result in zip(algorithms, results, strict=True):

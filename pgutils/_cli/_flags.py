@@ -5,6 +5,8 @@ import contextlib
 import math
 from collections.abc import Callable
 
+from ..cost._csv import parse_size
+
 
 def integer(least: int) -> Callable[[str], int]:
     def parse(word: str) -> int:
@@ -20,3 +22,10 @@ def seconds(word: str) -> float:
         if 0 < float(word) < math.inf:
             return float(word)
     raise argparse.ArgumentTypeError(f"{word!r} is not a positive number of seconds")
+
+
+def size(word: str) -> int:
+    try:
+        return parse_size(word)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

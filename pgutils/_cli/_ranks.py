@@ -1,9 +1,12 @@
 """Running a subcommand on ranks of its own, for `--ranks`."""
 
+import argparse
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 
 from .. import _config, _launcher
+from .._bench import mps
 from .._errors import ConfigError
 from .._launch import launch
 
@@ -22,3 +25,9 @@ def start(
     return launch(
         [sys.executable, "-m", "pgutils", *arguments], ranks, switch or backend, variables
     )
+
+
+def start_again(args: argparse.Namespace, ranks: int, backend: str = "c10d") -> int:
+    """As `start`, for this very command, which has the flags `--launched` and `--mps`."""
+    with mps.daemon() if args.mps else contextlib.nullcontext(None) as env:
+        return start([args.command, "--launched", *args.argv[1:]], ranks, backend, env)

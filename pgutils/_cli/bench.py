@@ -1,26 +1,22 @@
 """`pgutils bench`: the flags, and starting the ranks."""
 
 import argparse
-import contextlib
 import itertools
-import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .._bench import mps
+from .._arguments import NCCL_SPELLINGS
 from .._bench.case import COLLECTIVES, Case, Method
 from .._bench.output import STDOUT, Output
 from .._bench.report import Report
 from .._native.core import ALGORITHMS, DTYPES, OPS
 from . import _ranks
-from ._flags import integer, seconds
+from ._flags import integer, seconds, size
 
 _PEERS = ("mpi", "gloo", "dist", "nccl", "symm")
 # As nccl-tests and NCCL spell them.
 _ALIASES = {
-    "all_reduce": "allreduce",
-    "all_gather": "allgather",
-    "all_to_all": "alltoall",
+    **NCCL_SPELLINGS,
     "half": "float16",
     "float": "float32",
     "double": "float64",
@@ -36,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(COLLECTIVES)}, or all (default: allreduce)")  # fmt: skip
 
     add = parser.add_argument_group("what to time").add_argument
-    add("-b", "--minbytes", type=_size, metavar="SIZE", help="first size, as in 64K (default: 8)")
-    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size (default: 16M)")
+    add("-b", "--minbytes", type=size, metavar="SIZE", help="first size, as in 64K (default: 8)")
+    add("-e", "--maxbytes", type=size, metavar="SIZE", help="last size (default: 16M)")
     add("-f", "--stepfactor", type=integer(2), default=8, help="between sizes (default: 8)")
     add("--sizes", type=_sizes, help="a list such as 8,4K,1M, in place of -b, -e and -f")
     add("-d", "--datatype", type=_names(DTYPES), default=case.dtype, help="(default: float32)")
@@ -82,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
         output.finish(report)
     elif args.ranks and not args.launched:
         output.check()
-        return _launch(args)
+        backend = "mpi" if "mpi" in args.against else "c10d"
+        return _ranks.start_again(args, args.ranks, backend)
     else:
         report = _measure(args, cases, output)
     return int(any(result.failed for result in report.results))
@@ -101,22 +98,15 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         last = max(sizes[0], 16 << 20) if args.maxbytes is None else args.maxbytes
         if sizes[0] > last:
             raise ValueError(f"the first size, {sizes[0]}, is above the last, {last}: lower -b")
-        while (size := max(1, sizes[-1] * args.stepfactor)) <= last:
-            sizes.append(size)
+        while (following := max(1, sizes[-1] * args.stepfactor)) <= last:
+            sizes.append(following)
     names = [name for names in args.collectives for name in names] or ["allreduce"]
     names = list(COLLECTIVES) if "all" in names else names
     return [
-        Case(name, size, dtype, op, args.root, args.device, args.hidden)
-        for name, size, dtype in itertools.product(names, sizes, args.datatype)
+        Case(name, nbytes, dtype, op, args.root, args.device, args.hidden)
+        for name, nbytes, dtype in itertools.product(names, sizes, args.datatype)
         for op in (args.op if COLLECTIVES[name].reduces else ["sum"])
     ]
-
-
-def _launch(args: argparse.Namespace) -> int:
-    backend = "mpi" if "mpi" in args.against else "c10d"
-    with contextlib.ExitStack() as stack:
-        env = stack.enter_context(mps.daemon()) if args.mps else {}
-        return _ranks.start(["bench", "--launched", *args.argv[1:]], args.ranks, backend, env)
 
 
 def _measure(args: argparse.Namespace, cases: list[Case], output: Output) -> Report:
@@ -145,15 +135,8 @@ def _measure(args: argparse.Namespace, cases: list[Case], output: Output) -> Rep
     return session.run(plan, output)
 
 
-def _size(word: str) -> int:
-    match = re.fullmatch(r"(\d+) ?(?:([kmg])i?)?b?", word.strip().lower())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 512, 64K, 16M or 1G")
-    return int(match[1]) << 10 * " kmg".index(match[2] or " ")
-
-
 def _sizes(words: str) -> list[int]:
-    return [_size(word) for word in words.split(",")]
+    return [size(word) for word in words.split(",")]
 
 
 def _names(known: Collection[str]) -> Callable[[str], list[str]]:

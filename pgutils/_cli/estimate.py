@@ -6,7 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from .._errors import ConfigError
+from .._bench.plot import new_figure
 from ..cost import Estimate, estimate
 from ..cost._csv import parse_size
 from ..cost._profile import ALGORITHMS, COLLECTIVES, collective_named
@@ -86,18 +86,15 @@ def _title(args: argparse.Namespace) -> str:
 
 
 def _plot(args: argparse.Namespace, sizes: list[int]) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ConfigError("--plot needs matplotlib: pip install matplotlib") from error
-
+    path = args.plot if args.plot.suffix else args.plot.with_suffix(".png")
+    figure = new_figure(path)
     low, high = max(1, min(sizes)), max(1, *sizes)
     sizes = sorted({round(low * (high / low) ** (i / 200)) for i in range(201)})
     curves = {args.algorithm or "pgutils": [_estimate(args, n, args.algorithm) for n in sizes]}
     if args.algorithm is None and _estimate(args, 1 << 40, None).algorithm == "nccl":
         curves["nccl"] = [_estimate(args, n, "nccl") for n in sizes]
 
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    figure.set_size_inches(7, 4.5)
     axes = figure.subplots()
     for (name, curve), style in zip(curves.items(), ("-", "--"), strict=False):
         label = f"{name} ({', '.join(dict.fromkeys(each.source for each in curve))})"
@@ -108,5 +105,5 @@ def _plot(args: argparse.Namespace, sizes: list[int]) -> None:
     axes.set(title=_title(args), xlabel="bytes", ylabel="microseconds")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(args.plot)
-    print(f"wrote {args.plot}", file=sys.stderr)
+    figure.savefig(path)
+    print(f"wrote {path}", file=sys.stderr)

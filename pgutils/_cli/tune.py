@@ -1,7 +1,6 @@
 """`pgutils tune`: stores a profile, measured on this machine or fitted to a file."""
 
 import argparse
-import contextlib
 import json
 import math
 import os
@@ -9,11 +8,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from .. import Group, _config, init
+from .. import Group, init
 from ..cost import _model, _profile, _tables
 from ..cost._csv import parse_size
 from ..cost._profile import COLLECTIVES, Profile, collective_named, slug
 from ..cost._samples import Given
+from . import _ranks
+from ._flags import integer
 
 _FORMAT = 1
 _MOST_NOTES = 10
@@ -22,7 +23,7 @@ _MOST_DEFAULT_RANKS = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ranks", type=_positive, help="ranks to start; with --from, of a file that does not say")
+    add("--ranks", type=integer(1), help="ranks to start; with --from, of a file that does not say")
     add("--collective", type=_collective, help="measure only this; with --from, as for --ranks")
     add("--name", help="store the profile under this name (default: the hardware's)")
     add("--output", type=Path, metavar="PATH", help="write to this file or folder, not the cache")
@@ -47,14 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="output of nccl-tests, or a table with collective, ranks, bytes and microseconds",
     )
     add("--hardware", default="", metavar="DEVICE", help="the GPU, if the file does not say")
-    add("--ranks-per-host", type=_positive, metavar="N", help="if the file does not say")
+    add("--ranks-per-host", type=integer(1), metavar="N", help="if the file does not say")
     add("--credit", default="", metavar="TEXT", help="who measured; kept in the profile")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
-    return int(text)
 
 
 def _collective(text: str) -> str:
@@ -71,12 +66,13 @@ def run(args: argparse.Namespace) -> int:
         return 0
     _check_measuring(args)
     if args.ranks and not args.launched:
-        return _launch(args, args.ranks)
+        return _ranks.start_again(args, args.ranks)
     world = init()
     if world.backend == "single" and not args.launched:
         if args.device == "cuda":
             raise ValueError("--device cuda needs a launcher, or --ranks with the number of GPUs")
-        return _launch(args, max(2, min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_RANKS)))
+        cores = len(os.sched_getaffinity(0))
+        return _ranks.start_again(args, max(2, min(cores, _MOST_DEFAULT_RANKS)))
     if world.size < 2:
         raise ValueError("one rank has nothing to measure: start two or more")
     _measure(world, args)
@@ -94,16 +90,6 @@ def _check_measuring(args: argparse.Namespace) -> None:
         raise ValueError("--time must be positive, -G not negative, and --maxbytes 1K or more")
     if args.output and not args.output.parent.is_dir():
         raise ValueError(f"cannot write {args.output}: its folder does not exist")
-
-
-def _launch(args: argparse.Namespace, ranks: int) -> int:
-    from .._bench import mps
-    from .._launch import launch
-
-    command = [sys.executable, "-m", "pgutils", "tune", "--launched", *args.argv[1:]]
-    with contextlib.ExitStack() as stack:
-        env = stack.enter_context(mps.daemon()) if args.mps else {}
-        return launch(command, ranks, _config.switch() or "c10d", env)
 
 
 def _measure(world: Group, args: argparse.Namespace) -> None:

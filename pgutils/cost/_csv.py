@@ -218,9 +218,14 @@ def _whole(name: str, cell: str, least: int = 1) -> int:
 def parse_size(text: str) -> int:
     """Bytes from "4096", "4K" or "1.5 MiB". Units are powers of 1024, as in nccl-tests."""
     found = re.fullmatch(r"(.*?) ?(?:([kmg])i?)?b?", text.strip(), re.I)
-    if found is None or not found[2]:
-        return _whole("bytes", found[1] if found else text, 0)
-    return round(_number("time", found[1], ".") * (1 << _SIZE_UNITS[found[2].lower()]))
+    try:
+        if found is None or not found[2]:
+            return _whole("bytes", found[1] if found else text, 0)
+        return round(_number("time", found[1], ".") * (1 << _SIZE_UNITS[found[2].lower()]))
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is not valid for bytes: expected a size such as 512, 64K or 1.5M"
+        ) from None
 
 
 def _microseconds(row: _Row, mark: str | None) -> float:

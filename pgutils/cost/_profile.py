@@ -1,9 +1,7 @@
 """A hardware profile, and its JSON file."""
 
 import json
-import os
 import re
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .. import _config
 from .._errors import ConfigError
+from .._files import replace_text
 from ._curve import Curve
 
 FORMAT = 1
@@ -90,20 +89,11 @@ def to_json(profile: Profile) -> str:
 
 
 def save(profile: Profile, path: Path) -> None:
-    """Readers see the old file or the new one, never a part."""
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file: name a file for the profile")
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("x", encoding="utf-8") as file:
-            file.write(to_json(profile))
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    replace_text(path, to_json(profile))
 
 
 def load(path: Path) -> Profile:

@@ -1,10 +1,11 @@
-"""The mnnvl ops under the compiler: on a real buffer, and on the CPU with its kernel replaced."""
+"""The mnnvl calls and their ops: on a real buffer, and on the CPU with its kernel replaced."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
-from tp_reference import FUSED, assert_same, config_of, draw
+from tp_reference import FUSED, assert_refused, assert_same, config_of, draw
 
 from pgutils import tp
 from pgutils.tp import mnnvl
@@ -21,7 +22,7 @@ class HostBuffer(mnnvl.McastGPUBuffer):
         memory = types.SimpleNamespace(multicast=0, address=lambda rank: 2**47 + rank)
         self._memory = types.SimpleNamespace(memory=memory, describe=lambda flags: flags)
         self._table_address = id(self)
-        mnnvl._buffers[id(self)] = self
+        mnnvl._buffer._buffers[id(self)] = self
 
     def mnnvl_allreduce(self, x, out, flags, pdl, fusion=None):
         flags.numpy()[0] += 1
@@ -130,3 +131,101 @@ def test_opcheck(pool):
 @pytest.mark.parametrize("ranks", [(2, "cuda")], ids=["cuda-2"], indirect=True)
 def test_on_a_real_buffer(ranks):
     ranks.run(traces, "aot_eager")
+
+
+def bad_arguments(group):
+    buffer, x = HostBuffer(group), torch.ones(2, HIDDEN)
+    shared = {
+        "multicast_buffer_ptr": 0,
+        "buffer_ptrs_dev": buffer.get_buffer_ptrs_dev(),
+        "buffer_M": ROWS,
+        "buffer_flags_mnnvl": buffer.flags,
+        "nranks": group.size,
+        "rank": group.rank,
+        "launch_with_pdl": False,
+    }
+    out, normed = torch.zeros_like(x), torch.zeros_like(x)
+
+    def plain(**changes):
+        good = {"inp": x, "wait_for_results": True, "out": out}
+        mnnvl.trtllm_mnnvl_all_reduce(**shared | good | changes)
+
+    def fused(**changes):
+        tensors = {"prenorm_output": out, "normed_output": normed, "shard_input": x, "residual": x}
+        others = {"unicast_ptr": buffer.get_unicast_ptr(group.rank), "gamma": x[0], "epsilon": 0}
+        mnnvl.trtllm_mnnvl_fused_allreduce_rmsnorm(**shared | tensors | others | changes)
+
+    for call, changes, text in [
+        (plain, {"buffer_ptrs_dev": 8}, "buffer_ptrs_dev=8 belongs to no live buffer"),
+        (plain, {"multicast_buffer_ptr": 8}, "multicast_buffer_ptr belongs to no live buffer"),
+        (plain, {"buffer_M": 1}, "2 tokens are more than buffer_M=1"),
+        (plain, {"buffer_M": 1 << 20}, "does not fit the buffer"),
+        (plain, {"buffer_flags_mnnvl": x}, "not this buffer's state"),
+        (plain, {"rank": 0}, "rank=0 do not fit"),
+        (plain, {"out": None}, "out must be a contiguous"),
+        (fused, {"unicast_ptr": 8}, "unicast_ptr belongs to no live buffer"),
+        (fused, {"normed_output": out}, "overlap"),
+    ]:
+        assert_refused(group, lambda bad: call(**(changes if bad else {})), ValueError, text)  # noqa: B023
+    assert not out.any()
+    fused()
+    assert (out.unique().tolist(), normed.unique().tolist()) == ([group.size + 1], [1])
+    with pytest.raises(ValueError, match="is not this process"):
+        buffer.lamport_initialize(1 - group.rank, torch.float32)
+    with pytest.raises(TypeError, match=r"not torch\.int8"):
+        buffer.lamport_initialize(group.rank, torch.int8)
+    del mnnvl._buffer._buffers[id(buffer)]
+
+    def make(bad):
+        mnnvl.McastGPUBuffer(64, group.size, group.rank, "cpu") if bad else group.barrier()
+
+    assert_refused(group, make, ValueError, "pass a CUDA device")
+
+
+def test_a_bad_argument_is_an_error_on_every_rank(pool):
+    pool(2).run(bad_arguments)
+
+
+def workspaces(group):
+    mapping = tp.Mapping(group.size, group.rank, gpus_per_node=1, tp_size=group.size)
+    with (
+        mock.patch.object(mnnvl._buffer, "McastGPUBuffer") as made,
+        mock.patch.dict(mnnvl._buffer._workspaces, clear=True),
+    ):
+        get = mnnvl.get_allreduce_mnnvl_workspace
+        step = 286_720 * 6 * 2  # three stages of two halves, of two bytes an element
+        counts = [get(mapping, torch.float16, n)[2] for n in (1, step, step + 1, 12_000_000)]
+        assert counts == [286_720, 286_720, 573_440, 1_146_880]
+        assert get(mapping, torch.float16) == (
+            made.return_value,
+            made.return_value.flags,
+            counts[3],
+        )
+    wanted = [(n * step, group.size, group.rank, "cuda", True) for n in (1, 2, 4)]
+    assert [call.args for call in made.call_args_list] == wanted
+    mnnvl.mpi_barrier()
+
+
+def test_a_workspace_is_rounded_up_and_made_once(pool):
+    pool(2).run(workspaces)
+
+
+def own_buffer(group, device):
+    size, rank = group.size, group.rank
+    buffer = mnnvl.McastGPUBuffer(6 * 4 * ROWS * HIDDEN, size, rank, device, mn_nvlink=False)
+    pointers = buffer.get_multicast_ptr(), buffer.get_buffer_ptrs_dev()
+    for seed in range(4):
+        x = draw((ROWS, HIDDEN), torch.float32, device, size * seed + rank)
+        out = torch.empty_like(x)
+        mnnvl.trtllm_mnnvl_all_reduce(
+            x, *pointers, ROWS, buffer.flags, size, rank, True, False, out
+        )
+        assert_same(out, group.allreduce(x))
+        buffer.lamport_initialize(rank, torch.float32)
+        mnnvl.mpi_barrier()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [(2, "cuda")], ids=["cuda-2"], indirect=True)
+def test_a_buffer_of_the_callers_own(ranks):
+    ranks.run(own_buffer)
