@@ -266,6 +266,12 @@ class TestWrapTensor:
         assert (typed.tolist(), plain.tolist()) == ([9, 2], [9, 2, 3])
         assert (raw.dtype, raw.data_ptr(), len(raw)) == (torch.int8, address, 6)
 
+    def test_size_and_dtype_view_a_buffer(self):
+        memory = bytearray([1, 1, 2, 2, 3, 3])
+        tensor = pgutils.wrap_tensor(memory, 2, dtype=torch.int16, device="cpu")
+        memory[:2] = bytes(2)
+        assert tensor.tolist() == [0, 0x0202]
+
     def test_values_and_read_only_buffers_are_copied(self):
         assert pgutils.wrap_tensor(7).tolist() == [7]
         assert pgutils.wrap_tensor([1, 2], dtype=torch.float32).tolist() == [1.0, 2.0]

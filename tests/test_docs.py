@@ -1,5 +1,7 @@
 """The manual's examples run, its links lead somewhere, and it names everything public."""
 
+import contextlib
+import enum
 import importlib
 import inspect
 import re
@@ -8,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from pgutils import Work
+from pgutils._cli import main
 from pgutils._launch import launch
 
 ROOT = Path(__file__).parent.parent
@@ -53,20 +57,64 @@ def test_the_readme_lists_every_page():
 
 
 def public_names(module):
+    module = importlib.import_module(module)
+    assert module.__all__
     for name in module.__all__:
         value = getattr(module, name)
         yield name, value
         for cls in value.__mro__ if inspect.isclass(value) else ():
             if cls.__module__.startswith("pgutils"):
                 for member, item in vars(cls).items():
-                    if not member.startswith("_") and inspect.isroutine(item):
+                    shown = inspect.isroutine(item) or inspect.isdatadescriptor(item)
+                    if member[0] != "_" and member != "extra_repr" and shown:  # that is torch's
                         yield member, getattr(value, member)
+        if isinstance(value, enum.EnumType):
+            yield from value.__members__.items()
 
 
 @pytest.mark.parametrize("module", MODULES)
 def test_public_names_have_a_docstring_and_a_place_in_the_manual(module):
-    names = list(public_names(importlib.import_module(module)))
-    assert names
+    names = list(public_names(module))
     assert not [name for name, value in names if not inspect.getdoc(value)]
-    inherited = {"extra_repr", "reset_parameters"}  # torch.nn.Module's own
-    assert not {name for name, _ in names if not re.search(rf"\b{name}\b", MANUAL)} - inherited
+    assert not [name for name, _ in names if not re.search(rf"\b{name}\b", MANUAL)]
+
+
+def documented_signatures(name):
+    """The parameters in each `name(...)` of the manual. A default that is a name is an enum's."""
+    members = {name: v for name, v in public_names("pgutils.tp") if isinstance(v, enum.Enum)}
+    for text in re.findall(rf"`(?:[\w.]+\.)?{name}(\([^`]*\))`", MANUAL):
+        scope = dict(members)
+        with contextlib.suppress(SyntaxError, NameError):  # an example of a call
+            exec(f"def shown{text}: pass", scope)
+            yield parameters(scope["shown"])
+
+
+def parameters(function):
+    return [
+        (each.name, each.kind == each.KEYWORD_ONLY, each.default)
+        for each in inspect.signature(function).parameters.values()
+        if each.name not in ("self", "async_op")  # the manual gives that option once for all
+    ]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_manual_gives_each_signature(module):
+    never_made_by_callers = (enum.Enum, Exception, Work)
+    wrong = [
+        name
+        for name, value in public_names(module)
+        if callable(value)
+        and not (inspect.isclass(value) and issubclass(value, never_made_by_callers))
+        and parameters(value)
+        and parameters(value) not in documented_signatures(name)
+    ]
+    assert not wrong
+
+
+@pytest.mark.parametrize("command", ["bench", "doctor", "tune", "estimate"])
+def test_the_manual_has_each_flag_of_the_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    usage = capsys.readouterr().out.partition("\n\n")[0]
+    flags = set(re.findall(r"\[(--?[\w-]+)", usage)) - {"-h"}
+    assert flags and not [flag for flag in flags if not re.search(rf"`{flag}[` ]", MANUAL)]

@@ -79,6 +79,23 @@ def test_refusals_and_the_timeout_option(pool):
     run_on(pool, Route("c10d", "aa"), refusals)
 
 
+def gather_alone(group, name):
+    if group.rank == 0:
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.timeout = timedelta(milliseconds=50)
+        sizes = [[1, 1]] if name == "allgatherv" else []
+        with pytest.raises(pgutils.TimeoutError, match=r"waited 0\.05 s"):
+            pgcheck(getattr(PgHelper(group), name)(np.ones(1), np.ones(2), *sizes, options))
+    else:
+        with pytest.raises(pgutils.TimeoutError):
+            group.recv()
+
+
+@pytest.mark.parametrize("name", ["allgather", "allgatherv"])
+def test_the_gathers_take_the_timeout_option(pool, name):
+    run_on(pool, Route("c10d", "aa"), gather_alone, name)
+
+
 def foreign_works(world):
     x = torch.ones(1)
     if world.backend == "c10d":

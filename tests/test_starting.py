@@ -224,6 +224,9 @@ def test_c10d_on_several_hosts_needs_an_address(variables):
     variables("PMI_RANK=1,PMI_SIZE=4,MPI_LOCALNRANKS=2")
     with pytest.raises(pgutils.ConfigError, match="MASTER_ADDR"):
         pgutils.init("c10d")
+    variables("MASTER_ADDR=127.0.0.1,MASTER_PORT=65536")
+    with pytest.raises(pgutils.ConfigError, match="MASTER_PORT='65536' is not valid"):
+        pgutils.init("c10d")
 
 
 def test_a_world_of_one(variables):
@@ -253,6 +256,15 @@ def test_a_world_of_one(variables):
     with pytest.raises(pgutils.Error, match="is closed"):
         world.barrier()
     assert pgutils.init() is not world
+
+
+def test_an_argument_wins_over_its_variable(variables):
+    variables("PGUTILS_REPRODUCIBLE=1,PGUTILS_TIMEOUT=7")
+    for options, expected in [({}, (True, 7)), ({"reproducible": False, "timeout": 8}, (False, 8))]:
+        world = pgutils.init(**options)
+        assert (world._reproducible, world.timeout) == expected
+        assert (world.split(0)._reproducible, pgutils.local().timeout) == expected
+        pgutils.shutdown()
 
 
 def own_groups(world):

@@ -204,6 +204,13 @@ def test_what_cannot_be_estimated(groups):
     assert cost.estimate_nccl_collective_runtime_impl(8, 1, NCCL_COLL.ALL_GATHER) == 0
 
 
+def test_the_enums_have_inductors_numbers():
+    kinds = ["ALL_REDUCE", "ALL_GATHER", "REDUCE_SCATTER", "ALL_TO_ALL", "UNSUPPORTED"]
+    assert [NCCL_COLL(number).name for number in range(5)] == kinds
+    generations = [cost.NVIDIA_GPU_TYPE(number).name for number in range(4)]
+    assert generations == ["VOLTA", "AMPERE", "HOPPER", "BLACKWELL"]
+
+
 def test_kernel_names():
     names = [
         "c10d.allreduce_",
