@@ -41,11 +41,6 @@ cdef object new_like(object x, const View* like, DType dtype, void** data):
     return result
 
 
-cdef inline void put(object items, int index, object item) noexcept:
-    Py_INCREF(item)  # the tuple steals this reference
-    PyTuple_SET_ITEM(items, index, item)
-
-
 cdef object operand(object x, str argument, const View* main, View* view):
     """A contiguous tensor on the input's device."""
     if not PyObject_TypeCheck(x, <PyTypeObject*>tensor_type):

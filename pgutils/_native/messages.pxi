@@ -49,7 +49,7 @@ cdef object received(NativeMessage* message, object out):
         out = from_pickle(message.buffer.data, message.buffer.shape[0])
     elif out is None:
         out = adopt(&message.buffer, &message.heap, False)
-    return new_tuple(Message, (out, message.peer, message.tag))
+    return named_tuple(Message, (out, message.peer, message.tag))
 
 
 cdef object receive_message(

@@ -6,8 +6,27 @@ cdef extern from "numpy/arrayobject.h":
         cnp.npy_intp* strides, void* data, int flags, void* obj
     )
 
+cdef extern from "Python.h":
+    object PyType_GenericAlloc(PyTypeObject* kind, Py_ssize_t items)
+
 cdef object loads = pickle.loads
 cdef object new_tuple = tuple.__new__
+
+
+cdef object named_tuple(object kind, tuple items):
+    """`kind(*items)`, in a quarter of the time."""
+    cdef int index
+    if PY_VERSION_HEX >= 0x030E0000:  # from there on, a tuple holds more than its items
+        return new_tuple(kind, items)
+    result = PyType_GenericAlloc(<PyTypeObject*>kind, len(items))
+    for index in range(len(items)):
+        put(result, index, items[index])
+    return result
+
+
+cdef inline void put(object items, int index, object item) noexcept:
+    Py_INCREF(item)  # the tuple steals this reference
+    PyTuple_SET_ITEM(items, index, item)
 
 
 cdef tuple shape_of(const View* view):
@@ -64,7 +83,7 @@ cdef inline object from_pickle(byte* data, Py_ssize_t size):
 
 cdef object gathered(Call* call, object data):
     cdef int d
-    result = new_tuple(Gathered, (data, <list>call.sizes.of))
+    result = named_tuple(Gathered, (data, <list>call.sizes.of))
     if call.dim != 0 or call.out.ndim != call.input.ndim:
         shape = [call.input.shape[d] for d in range(call.input.ndim)]
         shape[call.dim] = sum(result[1])

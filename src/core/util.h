@@ -35,6 +35,15 @@ T load_bytes(const std::byte* from) {
   return value;
 }
 
+// Asks for a cache line in the state that lets this core write it. It is only a hint.
+inline void prefetch_to_write(const std::byte* line) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*line));  // the builtin needs a flag; old cores ignore this
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // Seconds on the monotonic clock.
 inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();

@@ -136,6 +136,9 @@ bool Mailbox::push(Message& message) {
       copy_bytes(writer.record() + head_bytes, body, body_bytes);
       writer.publish(head_bytes + body_bytes);
       health_.bells().wake(topology_.index_of[peer]);
+      if (message.moved + body_bytes == message.bytes) {
+        writer.expect(std::min(head_bytes + message.bytes, ring::kLongest - ring::kWord));
+      }
     } else {
       body_bytes = std::min(body_bytes, kWireRecord);
       const auto post = [&](Wire& wire) {

@@ -50,9 +50,21 @@ class RingWriter {
 
   void publish(std::size_t bytes) {
     const std::uint64_t next = ring::after(position_, bytes);
-    ring::word(*ring_, next).store(0, std::memory_order_relaxed);
+    if (next != zeroed_) ring::word(*ring_, next).store(0, std::memory_order_relaxed);
     ring::word(*ring_, position_).store(bytes, std::memory_order_release);
     position_ = next;
+    zeroed_ = 0;
+  }
+
+  // Does now what a next record of that length would have to wait for: takes its lines from the
+  // reader's cache, and zeroes the word after it.
+  void expect(std::size_t bytes) {
+    if (room(bytes) < bytes) return;
+    const std::uint64_t next = ring::after(position_, bytes);
+    for (std::uint64_t at = position_ + kLine; at < next; at += kLine) {
+      prefetch_to_write(ring::record(*ring_, at));
+    }
+    ring::word(*ring_, zeroed_ = next).store(0, std::memory_order_relaxed);
   }
 
  private:
@@ -65,6 +77,7 @@ class RingWriter {
 
   Ring* ring_ = nullptr;
   std::uint64_t position_ = 0, consumed_ = 0;
+  std::uint64_t zeroed_ = 0;  // a later position whose word is zero, or 0
 };
 
 class RingReader {
