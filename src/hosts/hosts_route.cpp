@@ -13,7 +13,7 @@ constexpr std::size_t kMeetBytesForOneHost = 9 << 10;
 constexpr std::size_t kMeetBytesForAllHosts = 64 << 10;
 // Where the wire needs no size in advance, this much more can ride along. Past it, a second
 // exchange wins by going over several connections at once.
-constexpr std::size_t kRiderBytes = 1 << 20;
+constexpr std::size_t kRiderBytes = 512 << 10;
 
 // Work among one host's ranks, whose rounds say nothing of the other hosts.
 void on_host(Turn& turn, FunctionRef<void()> work) {
