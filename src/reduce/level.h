@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "core/util.h"
 #include "reduce/reduce.h"
 
 namespace pgcore {
@@ -13,6 +14,8 @@ using ReduceKernel = void (*)(const std::byte* const* sources, int source_count,
                               std::byte* out, std::byte* copy, int divisor);
 using NormKernel = void (*)(const Fusion& fusion, const std::byte* sum, std::byte* inter,
                             std::size_t rows);
+using RelayKernel = void (*)(std::byte* to, std::byte* via, const std::byte* from,
+                             std::size_t bytes);
 
 inline constexpr int kStageCount = static_cast<int>(Stage::FromPartial) + 1;
 
@@ -21,6 +24,7 @@ struct Level {
   const char* name;
   ReduceKernel reduce[kDTypeCount][kOpCount][kStageCount];
   NormKernel norm[kDTypeCount];
+  RelayKernel relay;
 };
 
 extern const Level kPortable;

@@ -66,6 +66,10 @@ void residual_rms_norm(DType dtype, const Fusion& fusion, const std::byte* sum, 
   residual_rms_norm(best, dtype, fusion, sum, inter, rows);
 }
 
+void relay(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes) {
+  best.relay(to, via, from, bytes);
+}
+
 const char* simd_level() { return best.name; }
 
 }  // namespace pgcore

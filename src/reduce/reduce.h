@@ -1,4 +1,4 @@
-// Element-wise reductions and the fused epilogue, on host memory. Results are the same bits at
+// Reductions, the fused epilogue and large copies, on host memory. Results are the same bits at
 // every SIMD level, length and alignment, whatever the thread's floating-point mode.
 #pragma once
 
@@ -30,6 +30,10 @@ void reduce(const Reduction& reduction, const std::byte* const* sources, int sou
 // bfloat16.
 void residual_rms_norm(DType dtype, const Fusion& fusion, const std::byte* sum, std::byte* inter,
                        std::size_t rows);
+
+// Copies `via` to `to`, and then `from`, if given, to `via`. None may overlap another. `to` is
+// written past the caches, which saves reading its lines, and suits a result too large for them.
+void relay(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes);
 
 // "avx512", "avx2" or "portable": the best that this processor runs.
 const char* simd_level();

@@ -1,32 +1,16 @@
 // The collectives of LocalRoute that only move data.
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
-
 #include "shm/local_route.h"
 
 namespace pgcore {
 
 namespace {
 
-// A result this large leaves the core's caches anyway. Writing past them then saves reading each
-// line before it is overwritten.
-constexpr std::size_t kStreamFrom = 8 << 20;
+// A result this large, with its input, does not stay in a core's own caches, so it goes past them.
+constexpr std::size_t kStreamFrom = 2 << 20;
 
-void copy_out(std::byte* to, const std::byte* from, std::size_t bytes,
-              [[maybe_unused]] bool stream) {
-#if defined(__x86_64__)
-  if (stream && to != from && bytes >= kApart) {
-    std::size_t at = -reinterpret_cast<std::uintptr_t>(to) % kLine;
-    std::memcpy(to, from, at);
-    for (const std::size_t end = at + round_down(bytes - at, kLine); at < end; at += 16) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), load_bytes<__m128i>(from + at));
-    }
-    _mm_sfence();
-    return copy_bytes(to + at, from + at, bytes - at);
-  }
-#endif
-  copy_bytes(to, from, bytes);
+void copy_out(std::byte* to, const std::byte* from, std::size_t bytes, bool stream) {
+  if (!stream || to == from) return copy_bytes(to, from, bytes);
+  relay(to, const_cast<std::byte*>(from), nullptr, bytes);
 }
 
 }  // namespace
@@ -53,25 +37,32 @@ void LocalRoute::alltoallv(Turn& turn, const std::byte* in, std::byte* out, Traf
   std::size_t received = 0;
   for (int rank = 0; rank < size_; ++rank) received += traffic.bytes(rank, me_);
   const bool stream = received >= kStreamFrom && in != out;
+  const std::byte* from = in;
+  for (int rank = 0; rank < size_; from += traffic.bytes(me_, rank++)) {
+    if (rank != me_)
+      copy_bytes(to_peer(rank, piece), from, std::min(traffic.bytes(me_, rank), piece));
+  }
   std::size_t done = 0;
   do {
-    const std::byte *from = in, *own = nullptr;
-    for (int rank = 0; rank < size_; ++rank) {
-      const std::size_t bytes = traffic.bytes(me_, rank);
-      if (rank == me_) {
-        own = from;
-      } else {
-        copy_bytes(to_peer(rank, piece), from + done, window(bytes, done, piece));
-      }
-      from += bytes;
-    }
     meet(turn, 0);
+    from = in;
     std::byte* to = out;
     for (int rank = 0; rank < size_; ++rank) {
-      const std::size_t bytes = traffic.bytes(rank, me_);
-      copy_out(to + done, rank == me_ ? own + done : from_peer(rank, piece),
-               window(bytes, done, piece), stream);
-      to += bytes;
+      const std::size_t sent = traffic.bytes(me_, rank), got = traffic.bytes(rank, me_);
+      const std::size_t arrived = window(got, done, piece);
+      if (rank == me_) {
+        copy_out(to + done, from + done, arrived, stream);
+      } else {
+        // Only a cell is ever refilled: pieces that ride with the flag take one round.
+        std::byte* const cell = team_.cell(rank);
+        const std::size_t next = done + piece, following = window(sent, next, piece);
+        const std::size_t both = stream ? std::min(arrived, following) : 0;
+        if (both) relay(to + done, cell, from + next, both);
+        copy_out(to + done + both, from_peer(rank, piece) + both, arrived - both, stream);
+        copy_bytes(cell + both, from + next + both, following - both);
+      }
+      from += sent;
+      to += got;
     }
     done += piece;
   } while (done < traffic.longest);

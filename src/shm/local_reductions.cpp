@@ -11,12 +11,22 @@ struct Offer {
   SharedBuffers::Place in, out;
 };
 
-// While the ranks' buffers together fit their cores' caches, lines that are read where they lie
-// cross between cores twice as often as those of cells.
-constexpr std::size_t kSharedFrom = 4 << 20;
+// Reading shared buffers where they lie costs a round more, and saves copying each result to every
+// peer's cell. With one peer that saves nothing.
+constexpr std::size_t kSharedFrom = 256 << 10;
 
 // A result is copied to the peers' cells in blocks that are still in the first-level cache.
 constexpr std::size_t kBlock = 8 << 10;
+
+// Copies `via` to `to`, and then `from` to `via`, in steps so short that their cache misses
+// overlap.
+void empty_and_refill(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t kStep = 1 << 10;
+  for (std::size_t at = 0; at < bytes; at += kStep) {
+    std::memcpy(to + at, via + at, window(bytes, at, kStep));
+    std::memcpy(via + at, from + at, window(bytes, at, kStep));
+  }
+}
 
 }  // namespace
 
@@ -28,7 +38,7 @@ void LocalRoute::allreduce(Turn& turn, const Reduction& reduction, const std::by
     return oneshot(turn, reduction, in, out, bytes);
   const Transfer transfer = turn.call.transfer;
   const bool in_place =
-      transfer == Transfer::Any ? bytes >= kSharedFrom : transfer != Transfer::Push;
+      transfer == Transfer::Any ? bytes >= kSharedFrom && size_ > 2 : transfer != Transfer::Push;
   if (in_place && size_ > 1) {
     const SharedBuffers::Found source = shared_.find(in, bytes);
     if (source.place.id && twoshot_shared(turn, reduction, in, out, bytes, source)) return;
@@ -68,25 +78,40 @@ bool LocalRoute::twoshot(Turn& turn, const Reduction& reduction, const std::byte
     for (int rank = me_ + 1; rank < size_; ++rank) visit(rank);
     for (int rank = 0; rank < me_; ++rank) visit(rank);
   };
-  for (std::size_t at = 0; at < bytes; at += piece * size_) {
-    const auto start = [&](int rank) { return std::min(at + rank * piece, bytes); };
-    const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
-    for_each_peer([&](int rank) { copy_bytes(team_.cell(rank), in + start(rank), length(rank)); });
+  std::size_t at = 0;
+  // Adding the number of ranks to `rank` gives its piece of the next chunk.
+  const auto start = [&](int rank) { return std::min(at + rank * piece, bytes); };
+  const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
+  const auto offer = [&](int rank, int piece_of) {
+    copy_bytes(team_.cell(rank), in + start(piece_of), length(piece_of));
+  };
+  for_each_peer([&](int rank) { offer(rank, rank); });
+  for (; at < bytes; at += piece * size_) {
     meet(turn, 0);
     for (int rank = 0; at == 0 && rank < size_; ++rank) {
       if (team_.inbox_bytes(rank) != 0) return false;
     }
-    for (std::size_t done = 0; done < length(me_); done += kBlock) {
-      const std::size_t block = window(length(me_), done, kBlock);
+    const std::size_t most = size_ <= 2 && out ? piece : kBlock;
+    for (std::size_t done = 0; done < length(me_); done += most) {
+      const std::size_t block = window(length(me_), done, most);
       std::byte* const result = out ? out + start(me_) + done : unwanted;
       for_each_peer([&](int rank) { sources[rank] = team_.cell(rank) + done; });
       sources[me_] = in + start(me_) + done;
-      reduce(reduction, sources, size_, block >> shift, result);
-      for_each_peer([&](int rank) { std::memcpy(team_.cell(rank) + done, result, block); });
+      if (size_ == 2) {
+        reduce(reduction, sources, size_, block >> shift, result, team_.cell(1 - me_) + done);
+      } else {
+        reduce(reduction, sources, size_, block >> shift, result);
+        for_each_peer([&](int rank) { std::memcpy(team_.cell(rank) + done, result, block); });
+      }
     }
     meet(turn, 0);
-    if (!out) continue;
-    for_each_peer([&](int rank) { copy_bytes(out + start(rank), team_.cell(rank), length(rank)); });
+    for_each_peer([&](int rank) {
+      if (!out) return offer(rank, rank + size_);
+      std::byte *const to = out + start(rank), *const cell = team_.cell(rank);
+      const std::size_t next = length(rank + size_);
+      empty_and_refill(to, cell, in + start(rank + size_), next);
+      copy_bytes(to + next, cell + next, length(rank) - next);
+    });
   }
   return true;
 }

@@ -278,7 +278,7 @@ def every_size(ranks):
         for dtype in ("float16", "float32"):
             yield Case("allreduce", dtype, (3,), "avg", algorithm=algorithm)
             yield Case("allreduce", dtype, (150001,), "avg", algorithm=algorithm, out="offset")
-    for count in (2**18, 2**18 + 1):  # the most that two hosts swap as they meet
+    for count in (2**17, 2**17 + 1):  # the most that two hosts swap as they meet
         yield Case("allreduce", "bfloat16", (count,))
     for out in (None, "contiguous"):
         for count in (5, 9001, 1_100_001):
@@ -289,5 +289,7 @@ def every_size(ranks):
     for call in ("allreduce", "broadcast", "ring"):
         yield Case(call, "int8", (large,), root=-1, algorithm="twoshot")
     yield Case("allreduce", "int8", (large,), algorithm="oneshot")
+    yield Case("alltoallv", "int8", (large // ranks // ranks,), weights=(5, 0, 3), layout="offset")
+    yield Case("reduce", shape=(150001,), root=1)
     for call in ("allgather", "alltoall", "reduce_scatter", "gather"):
         yield Case(call, "int8", (large // ranks,), root=-1)

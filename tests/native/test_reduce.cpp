@@ -272,6 +272,28 @@ void test_norm() {
 
 }  // namespace
 
+void test_relay() {
+  using Bytes = std::vector<std::byte>;
+  const auto pattern = [](int step) {
+    Bytes bytes(400);
+    for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = std::byte(i * step + step);
+    return bytes;
+  };
+  const Bytes from = pattern(7);
+  for (const Level* level : levels) {
+    for (std::size_t offset = 0; offset <= 64; ++offset) {
+      for (std::size_t bytes = 0; bytes < 260; ++bytes) {
+        const bool refill = (offset + bytes) % 3;
+        Bytes to = pattern(3), via = pattern(5), expected_to = to, expected_via = via;
+        std::copy_n(&via[1], bytes, &expected_to[offset]);
+        if (refill) std::copy_n(&from[2], bytes, &expected_via[1]);
+        level->relay(&to[offset], &via[1], refill ? &from[2] : nullptr, bytes);
+        CHECK(to == expected_to && via == expected_via, "%s %zu %zu", level->name, offset, bytes);
+      }
+    }
+  }
+}
+
 int main() {
   CHECK(std::strcmp(simd_level(), levels.front()->name) == 0);
   test_known_values();
@@ -281,5 +303,6 @@ int main() {
   test_rounding();
   test_the_callers_mode_is_ignored();
   test_norm();
+  test_relay();
   for (const Level* level : levels) std::printf("passed: %s\n", level->name);
 }

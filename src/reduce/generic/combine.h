@@ -61,8 +61,22 @@ void combine(const std::byte* const* sources, int source_count, std::size_t byte
   constexpr int kUnroll = kLanes * kItem == sizeof(Bytes) ? 1 : 4;
   const std::size_t count = bytes / kItem;
 
+  // Conversions fill the processor's window, so it no longer runs far enough ahead to fetch lines.
+  constexpr bool kConverts = In::kItem == 2 && sizeof(typename In::Value) > sizeof(Read);
+  constexpr std::size_t kAhead = kConverts ? 512 : 0;
+  const auto fetch = [&](std::size_t from, std::size_t to) {
+    for (int source = 0; source < source_count; ++source) {
+      for (std::size_t i = from; i < to; i += kLine) __builtin_prefetch(sources[source] + i, 0, 2);
+    }
+  };
+  const std::size_t read_bytes = count * In::kItem;
+  if (kAhead && read_bytes > kAhead) fetch(0, kAhead);
+
   std::size_t at = 0;
   for (; at + kUnroll * kLanes <= count; at += kUnroll * kLanes) {
+    if (const std::size_t next = at * In::kItem + kAhead; kAhead && next < read_bytes) {
+      fetch(next, next + kUnroll * sizeof(Read));
+    }
     typename In::Value values[kUnroll];
     const std::byte* from = sources[0] + at * In::kItem;
 #pragma GCC unroll 4

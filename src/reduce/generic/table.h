@@ -3,6 +3,7 @@
 
 #include "reduce/generic/combine.h"
 #include "reduce/generic/norm.h"
+#include "reduce/generic/relay.h"
 #include "reduce/level.h"
 
 namespace pgcore {
@@ -86,7 +87,7 @@ constexpr ReduceKernel kernel_for(DType dtype, ReduceOp op, Stage stage) {
 }
 
 constexpr Level make_level(const char* name) {
-  Level level{name, {}, {}};
+  Level level{name, {}, {}, relay_vectors};
   for (int dtype = 0; dtype < kDTypeCount; ++dtype) {
     for (int op = 0; op < kOpCount; ++op) {
       for (int stage = 0; stage < kStageCount; ++stage) {

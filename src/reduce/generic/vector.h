@@ -9,6 +9,8 @@
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__x86_64__)
+#include <emmintrin.h>
 #endif
 
 #define PGCORE_INLINE inline __attribute__((always_inline))
@@ -43,6 +45,25 @@ PGCORE_INLINE T load(const std::byte* from) {
 template <class T>
 PGCORE_INLINE void store(std::byte* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+// `to` must be aligned. Such stores are unordered until they are finished.
+PGCORE_INLINE void store_past_caches(std::byte* to, Words value) {
+#if defined(PGCORE_AVX512)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), (__m512i)value);
+#elif defined(PGCORE_AVX2)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), (__m256i)value);
+#elif defined(__x86_64__)
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), (__m128i)value);
+#else
+  store(to, value);
+#endif
+}
+
+PGCORE_INLINE void finish_stores_past_caches() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
 }
 
 // The first `bytes` bytes of a vector, a power of two; the rest are zero. It is put together in
