@@ -10,7 +10,7 @@ SOURCES := $(shell find src kernels pgutils/_native pgutils/include -type f ! -n
 NATIVE := $(shell find src kernels pgutils tests examples benchmarks -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) ! -path '*/build/*')
 
-.PHONY: demo test test-slow lint format build clean
+.PHONY: demo test test-slow lint format build tools clean
 
 demo: $(VENV)/.built
 	python examples/collectives.py
@@ -39,6 +39,8 @@ format: $(VENV)/.tools
 	clang-format -i $(NATIVE)
 
 build: $(VENV)/.built
+
+tools: $(VENV)/.tools
 
 # It looks for pip, since a Python without its venv package fails after it has made bin/python.
 $(VENV)/.base: requirements/base.txt

@@ -1,6 +1,7 @@
 """One rank of a Pool."""
 
 import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -33,6 +34,7 @@ def main(path: str) -> None:
         try:
             request, fail_fast = parent.recv()
         except (EOFError, OSError):
+            gc.freeze()  # or the exit spends a third of a second collecting torch's modules
             return
         failure = None
         try:
