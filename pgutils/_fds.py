@@ -5,8 +5,6 @@ descriptor goes only to a process of the same user that shows a token sent over 
 """
 
 import contextlib
-import ctypes
-import fcntl
 import hmac
 import os
 import secrets
@@ -23,9 +21,9 @@ _TOKEN_BYTES = 32
 _FETCH_SECONDS = 20.0  # the server is known to be running, so this is only a bound
 _MOST_WAITING = 600  # connections yet to show a token; above the most ranks on a host
 
-# Linux's values. Pythons built against an old C library, such as conda's, have no names for them.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1033, 1, 2
+# socket.send_fds and recv_fds drop their flags, so the control message is packed here.
+_RIGHTS = socket.SOL_SOCKET, socket.SCM_RIGHTS
+_DESCRIPTOR = struct.Struct("i")
 
 
 class Ticket(NamedTuple):
@@ -92,7 +90,8 @@ class Offer:
                 if hmac.compare_digest(
                     connection.recv(2 * _TOKEN_BYTES), self.ticket.token.encode()
                 ):
-                    socket.send_fds(connection, [b"+"], [fd], socket.MSG_NOSIGNAL)
+                    control = [(*_RIGHTS, _DESCRIPTOR.pack(fd))]
+                    connection.sendmsg([b"+"], control, socket.MSG_NOSIGNAL)
             drop(connection)
 
         self._listener.setblocking(False)
@@ -135,11 +134,12 @@ def fetch(ticket: Ticket) -> int:
         if not is_own_user(connection):
             raise PermissionError("the peer runs as another user")
         connection.send(ticket.token.encode(), socket.MSG_NOSIGNAL)
-        _, fds, _, _ = socket.recv_fds(connection, 1, 1)
-    if not fds:
-        raise ConnectionError("the peer gave no descriptor, or this process has none to spare")
-    os.set_inheritable(fds[0], False)
-    return fds[0]
+        room = socket.CMSG_LEN(_DESCRIPTOR.size)
+        _, control, _, _ = connection.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, data in control:
+        if (level, kind) == _RIGHTS and len(data) == _DESCRIPTOR.size:
+            return _DESCRIPTOR.unpack(data)[0]
+    raise ConnectionError("the peer gave no descriptor, or this process has none to spare")
 
 
 def share_fds(group: "Group", fd: int | None) -> list[int | None]:
@@ -171,23 +171,3 @@ def share_fds(group: "Group", fd: int | None) -> list[int | None]:
                 raise OSError(f"rank {rank} could not exchange descriptors: {theirs}")
         on_failure.pop_all()
     return [fd if rank == group.rank else fetched.get(rank) for rank in group._sharing]
-
-
-def _memfd_create(name: str, flags: int) -> int:
-    fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), flags)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
-
-
-def sealed_memory(size: int) -> int:
-    """A file of zeros that lives in memory, and that no holder can shrink under the others."""
-    create = getattr(os, "memfd_create", _memfd_create)
-    fd = create("pgutils", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-    try:
-        os.ftruncate(fd, size)
-        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import _config, _fds, _tuned
+from . import _config, _fds, _memfd, _tuned
 from ._config import log
 from ._errors import ConfigError, Error
 from ._native import core
@@ -20,7 +20,7 @@ from ._native import core
 Exchange = Callable[[bytes], list[bytes]]
 
 # Raised with any change to the shared segment, the frames or this exchange.
-_PROTOCOL = 1
+_PROTOCOL = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _map_segment(
     offer: _fds.Offer | None, ticket: _fds.Ticket, size: int, rank: int
 ) -> core.Mapping:
     """The first rank of a host makes the segment, and the others fetch it."""
-    fd = _fds.sealed_memory(size) if offer else _fds.fetch(ticket)
+    fd = _memfd.sealed_memory(size) if offer else _fds.fetch(ticket)
     mapping = core.Mapping(fd, size)
     mapping.claim(rank)
     if offer:

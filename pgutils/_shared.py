@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _fds
+from . import _fds, _memfd
 from ._config import log
 from ._errors import Error, MismatchError
 from ._native import core
@@ -76,7 +76,7 @@ def _map(group: "Group", size: int) -> core.Mapping | None:
     fd = mapping = problem = None
     try:
         if group.rank == group._sharing[0]:
-            fd = _fds.sealed_memory(size)
+            fd = _memfd.sealed_memory(size)
     except OSError as error:
         problem = str(error)
     try:

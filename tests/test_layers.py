@@ -14,7 +14,7 @@ LAYERS = [
     "_errors _results _arguments _polling _thresholds _lazy _paths _files",
     "_config _launcher _registry",
     "_native _launch",
-    "_fds _tensors _pgcheck",
+    "_fds _memfd _tensors _pgcheck",
     "_backends cost _pool",
     "_link _tuned _wrapping testing",
     "_setup _cuda",

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from pgutils import _fds
+from pgutils import _memfd
 
 
 def test_needs_none_of_the_names_that_condas_python_lacks(monkeypatch):
@@ -11,7 +11,7 @@ def test_needs_none_of_the_names_that_condas_python_lacks(monkeypatch):
         for name in dir(module):
             if name.startswith(prefixes):
                 monkeypatch.delattr(module, name)
-    with open(_fds.sealed_memory(4096), "r+b") as memory:
+    with open(_memfd.sealed_memory(4096), "r+b") as memory:
         assert memory.read() == bytes(4096)
         assert not os.get_inheritable(memory.fileno())
         with pytest.raises(PermissionError):

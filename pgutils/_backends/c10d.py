@@ -1,6 +1,9 @@
 """torch.distributed as a backend: set-up over its store, bytes over gloo."""
 
+import ipaddress
 import itertools
+import socket
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +12,23 @@ from .._errors import BackendError
 from .._polling import poll
 from . import Transport, absent
 from .gloo import GlooTransport
+
+LOOPBACK = "127.0.0.1"
+
+
+def serve_store(address: str, port: int, size: int, timeout: timedelta) -> Any:
+    """A store on loopback listens nowhere else. Left to itself, it takes every interface."""
+    try:
+        private = address == "localhost" or ipaddress.IPv4Address(address).is_loopback
+    except ValueError:
+        private = False
+    fd = None
+    if private:
+        listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+        port, fd = listener.getsockname()[1], listener.detach()
+    return dist.TCPStore(
+        address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=fd
+    )
 
 
 def roll_call(store: Any, rank: int, size: int, data: bytes, timeout: float) -> list[bytes]:
@@ -69,5 +89,5 @@ class C10dBackend:
     def connect(self, leaders: list[int], timeout: float) -> Transport:
         return GlooTransport(self.store, self.rank, self.size, leaders, timeout)
 
-    def close(self) -> None:
+    def close(self, drained: bool = True) -> None:
         self.pg = None

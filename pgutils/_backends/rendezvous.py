@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import ipaddress
 import itertools
 import os
 import socket
@@ -17,9 +16,8 @@ from .._fds import is_own_user, peer_credentials
 from .._launcher import Launcher
 from .._polling import poll
 from . import absent
-from .c10d import roll_call
+from .c10d import LOOPBACK, roll_call, serve_store
 
-_LOOPBACK = "127.0.0.1"
 _STORE_TIMEOUT = timedelta(minutes=30)  # torch's own default
 
 # Kept across shutdown(): the port of a store that has just closed may not be free yet, and a fast
@@ -29,19 +27,8 @@ _starts = itertools.count()
 
 
 def _serve(address: str, port: int, size: int) -> Any:
-    """A job whose address is loopback listens nowhere else."""
     try:
-        private = address == "localhost" or ipaddress.IPv4Address(address).is_loopback
-    except ValueError:
-        private = False
-    fd = None
-    try:
-        if private:
-            listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
-            port, fd = listener.getsockname()[1], listener.detach()
-        return dist.TCPStore(
-            address, port, size, True, _STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=fd
-        )
+        return serve_store(address, port, size, _STORE_TIMEOUT)
     except (OSError, dist.DistError) as error:
         raise ConfigError(
             f"cannot listen on MASTER_PORT={port}: choose another ({error})"
@@ -128,8 +115,8 @@ def _open_store(launcher: Launcher, size: int, address: str, port: str, timeout:
             "host of rank 0, and MASTER_PORT to a free port there"
         )
     if launcher.rank != 0:
-        return _reach(_LOOPBACK, _ask_port(launcher.rank, timeout), size, timeout)
-    store = _serve(_LOOPBACK, 0, size)
+        return _reach(LOOPBACK, _ask_port(launcher.rank, timeout), size, timeout)
+    store = _serve(LOOPBACK, 0, size)
     _announce_port(store.port, size, timeout)
     return store
 

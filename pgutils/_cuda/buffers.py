@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._errors import BackendError
 from .._native import core
 from . import driver
-from .memory import Bytes, PeerMemory, Unavailable
+from .borrowed import Bytes
+from .memory import PeerMemory, Unavailable
 
 if TYPE_CHECKING:
     import torch

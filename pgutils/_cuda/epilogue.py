@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .memory import Bytes
-from .nccl import stream_of
+from .borrowed import Bytes, stream_of
 
 _CANONICAL_NAN = {
     "float32": 0x7FC00000,

@@ -13,8 +13,6 @@ from . import compiler, driver
 from .driver import call
 
 if TYPE_CHECKING:
-    import torch
-
     from .._group import Group
 
 T = TypeVar("T")
@@ -57,7 +55,7 @@ class PeerMemory:
         self._fabric = fabric
         self._cleanup = contextlib.ExitStack()
         try:
-            step = max(together(group, lambda: self._granularity(nbytes, multicast)))
+            self._step = step = max(together(group, lambda: self._granularity(nbytes, multicast)))
             self.stride = max(-(-nbytes // step), 1) * step
             together(group, self._on_device(self._create))
             self._share(group, self._own, range(self.size), self._map_all)
@@ -169,7 +167,8 @@ class PeerMemory:
 
     def _map(self, handles: list[Any]) -> int:
         nbytes = len(handles) * self.stride
-        base = int(call("cuMemAddressReserve", nbytes, 0, 0, 0))
+        # A multicast object's address must be a multiple of its granularity, as its size must.
+        base = int(call("cuMemAddressReserve", nbytes, self._step, 0, 0))
         self._cleanup.callback(call, "cuMemAddressFree", base, nbytes)
         access = driver.api().CUmemAccessDesc()
         access.flags = driver.api().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -237,22 +236,3 @@ class PeerMemory:
             self.multicast = address
         except Unavailable as why:
             self.why_no_multicast = str(why)
-
-
-class Bytes:
-    """Device memory for torch to wrap. The tensor keeps this object alive."""
-
-    def __init__(self, address: int, nbytes: int) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }
-
-    def tensor(self, device: int, dtype: "torch.dtype", shape: tuple[int, ...]) -> "torch.Tensor":
-        import torch
-
-        if 0 in shape:
-            return torch.empty(shape, dtype=dtype, device=f"cuda:{device}")
-        return torch.as_tensor(self, device=f"cuda:{device}").view(dtype).view(shape)

@@ -7,8 +7,8 @@ import socket
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .borrowed import Bytes, stream_of
 from .buffers import retire
-from .memory import Bytes
 
 if TYPE_CHECKING:
     import torch
@@ -57,18 +57,6 @@ def crowding(seats: Iterable[tuple[str, str]]) -> str:
     return "ranks share a GPU, which NCCL accepts only with a different NCCL_HOSTID on each"
 
 
-def stream_of(device: int, address: int) -> Any:
-    """A context in which torch works on that stream."""
-    import torch
-
-    current = torch.cuda.current_stream(device)
-    if current.cuda_stream == address:
-        return torch.cuda.stream(current)
-    if address == 0:
-        return torch.cuda.stream(torch.cuda.default_stream(device))
-    return torch.cuda.stream(torch.cuda.ExternalStream(address, device))
-
-
 def _wrapped_backend(group: "Group", device: int) -> Any:
     import torch
     import torch.distributed as dist
@@ -86,12 +74,14 @@ def _new_store(group: "Group", timeout: datetime.timedelta) -> Any:
     """Where NCCL's ranks find each other."""
     import torch.distributed as dist
 
+    from .._backends.c10d import LOOPBACK, serve_store
+
     if (own := getattr(group._backend, "store", None)) is not None:
         return dist.PrefixStore("nccl", own)
     store = None
-    host = "localhost" if group.local_size == group.size else socket.gethostname()
+    host = LOOPBACK if group.local_size == group.size else socket.gethostname()
     if group.rank == 0:
-        store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
+        store = serve_store(host, 0, group.size, timeout)
     host, port = group.broadcast_object((host, store.port) if store is not None else None)
     return store if store is not None else dist.TCPStore(host, port, timeout=timeout)
 

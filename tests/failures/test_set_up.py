@@ -4,8 +4,10 @@ import contextlib
 import errno
 import logging
 import os
+import re
 import socket
 import time
+from pathlib import Path
 from unittest import mock
 
 import namespaces
@@ -15,7 +17,7 @@ from doomed import PROMPT, ROUTES, attempt, is_error, leave
 from routes import Route, run_on
 
 import pgutils
-from pgutils import _fds
+from pgutils import _fds, _memfd
 
 NOBODY = 65534
 
@@ -115,8 +117,8 @@ def test_a_rank_that_dies_inside_split_is_named(start):
 @pytest.mark.parametrize(
     ("unlucky", "function", "layout"),
     [
-        (0, "pgutils._fds.sealed_memory", [[0], [1], [2], [3]]),
-        (2, "socket.recv_fds", [[0, 1, 3], [2]]),
+        (0, "pgutils._memfd.sealed_memory", [[0], [1], [2], [3]]),
+        (2, "socket.socket.recvmsg", [[0, 1, 3], [2]]),
         (0, "pgutils._fds.Offer", [[0], [1, 2, 3]]),
     ],
 )
@@ -142,7 +144,7 @@ def test_all_take_the_next_route_if_shared_memory_fails(pool, backend, unlucky, 
 
 @pytest.fixture
 def offer():
-    fd = _fds.sealed_memory(4096)
+    fd = _memfd.sealed_memory(4096)
     with contextlib.closing(_fds.Offer()) as offer:
         offer.serve(fd)
         yield offer
@@ -163,6 +165,7 @@ def test_only_the_token_gets_the_segment(offer):
             _fds.fetch(_fds.Ticket(name, wrong))
     with open(_fds.fetch(offer.ticket), "r+b") as segment:
         assert len(segment.read()) == 4096
+        assert not os.get_inheritable(segment.fileno())
         with pytest.raises(PermissionError):
             segment.truncate(0)
 
@@ -245,3 +248,21 @@ def test_a_small_dev_shm_will_do_and_sigkill_leaves_nothing(start):
         room = os.statvfs(folder)
         assert (os.listdir(folder), room.f_bfree * room.f_frsize) == ([], 64 << 20)
         os.close(folder)
+
+
+def test_the_store_for_nccl_on_one_host_listens_on_loopback_only(pool):
+    def rank(world):
+        from datetime import timedelta
+
+        from pgutils._cuda import nccl
+
+        store = nccl._new_store(world, timedelta(seconds=60))
+        store.set(str(world.rank), "here")
+        world.barrier()
+        present = store.check([str(rank) for rank in range(world.size)])
+        tables = [path.read_text() for path in Path("/proc/self/net").glob("tcp*")]
+        addresses = re.findall(rf"(\w+):{store.port:04X} 0+:0000 0A", "".join(tables))
+        world.barrier()
+        return present, addresses
+
+    assert pool(4, "mpi").run(rank) == [(True, ["0100007F"])] * 4

@@ -38,7 +38,7 @@ def every_kernel(world):
 
 
 def past_the_end(world):
-    from pgutils._cuda.memory import Bytes
+    from pgutils._cuda.borrowed import Bytes
 
     x = torch.ones(1000, dtype=torch.bfloat16, device="cuda")
     world._allreduce_tp(Bytes(x.data_ptr(), 2002).tensor(0, x.dtype, (1001,)))
