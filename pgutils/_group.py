@@ -75,7 +75,7 @@ class Group(core.Group):
         """Collective. Takes over `backend`. Without `share`, all bytes move over the backend."""
         rank, size = backend.rank, backend.size
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(backend.close)
+            on_failure.callback(backend.close, drained=False)
             exchange = exchange or (lambda data: backend.exchange(data, timeout))
             layout = _setup.settle(exchange, rank, size, backend.job_rank, reproducible, share)
             leaders, link = layout.leaders, None

@@ -1,12 +1,16 @@
 """A group's link to the ranks on other hosts: their messages, and their news.
 
 The core calls the methods named in src/core/wire.h; the transport calls those of `Listener`.
+
+Two ranks part with one last frame each way, which tallies what its sender has sent. So the one that
+leaves can tell whether anything is still on its way to it.
 """
 
 import enum
 import json
+import math
 import threading
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from ._backends import Swapper, Transport
 from ._errors import BackendError, PeerError
@@ -24,8 +28,16 @@ class _Frame(enum.IntEnum):
     PING = 1  # the survey's number, or 0 for no answer
     PONG = 2  # the survey's number, the sender's last call
     BROKEN = 3  # the error's kind, text and ranks
-    GOODBYE = 4  # the sender's last call, its exchanges, its farewell
-    NOTED = 5  # the answer to a goodbye
+    GOODBYE = 4  # the sender's last call, its exchanges, its farewell; its tally
+    NOTED = 5  # the answer to a goodbye: the sender's tally
+
+    def encode(self, *fields: object) -> bytes:
+        return bytes([self]) + json.dumps(fields).encode()
+
+
+class _Tally(NamedTuple):
+    frames: int  # to the rank that gets the tally, this one included
+    exchanges: int | None  # those begun, if the sender is a leader
 
 
 _RECORD = bytes([_Frame.RECORD])
@@ -41,7 +53,11 @@ class Link:
         self._present = set(remote)  # those that may still send a frame
         self._surveys = 0
         self._answers: dict[int, tuple[int, int]] = {}
-        self._exchanges = 0
+        self._begun = self._exchanges = 0  # the second counts those that are complete
+        self._most_exchanges = math.inf  # no more can complete, once a leader has left
+        self._frames_to = dict.fromkeys(remote, 0)  # of those that have not had their last
+        self._frames_from = dict.fromkeys(remote, 0)
+        self._tallies: dict[int, _Tally] = {}
         self._goodbyes: dict[int, int] = {}  # not yet answered: the exchanges that each has made
         self._broken = self._closing = False
 
@@ -49,13 +65,22 @@ class Link:
         self._core = core.Inlet(group)
         self._transport.listen(self)
 
+    def _begin(self) -> None:
+        with self._changed:
+            if self._begun >= self._most_exchanges:
+                raise BackendError("another host has closed the group before this exchange")
+            self._begun += 1
+
     def allgather(self, *arguments: Any) -> None:
+        self._begin()
         self._transport.allgather(*arguments)
 
     def alltoall(self, *arguments: Any) -> None:
+        self._begin()
         self._transport.alltoall(*arguments)
 
     def swap(self, *arguments: Any) -> None:
+        self._begin()
         cast(Swapper, self._transport).swap(*arguments)
 
     def finish(self, seconds: float) -> bool:
@@ -67,9 +92,8 @@ class Link:
         return True
 
     def post(self, rank: int, head: memoryview, body: memoryview) -> bool:
-        if self._unsent[rank] >= _WINDOW:
+        if self._unsent[rank] >= _WINDOW or not self._send(rank, _RECORD, head, body):
             return False
-        self._send(rank, _RECORD, head, body)
         with self._changed:
             if self._unsent[rank]:
                 self._owed.add(rank)
@@ -111,23 +135,45 @@ class Link:
                 self._closing = True
                 present = list(self._present)
             self._answer_goodbyes()
-            self._tell(present, _Frame.GOODBYE, self._core.calls(), self._exchanges, farewell)
+            self._part(present, _Frame.GOODBYE, self._core.calls(), self._exchanges, farewell)
             patience = _GOODBYE_SECONDS if timeout and not self._broken else _SURVEY_SECONDS
             with self._changed:
                 self._changed.wait_for(
                     lambda: not self._present and not any(self._unsent.values()), patience
                 )
         finally:
-            self._transport.close()
+            self._transport.close(self._drained())
 
-    def _send(self, rank: int, *parts: bytes | memoryview) -> None:
+    def _drained(self) -> bool:
         with self._changed:
+            tallies = dict(self._tallies)
+        if self._frames_from != {rank: tally.frames for rank, tally in tallies.items()}:
+            return False
+        begun = max(self._begun, *(tally.exchanges or 0 for tally in tallies.values()))
+        return not self._leads or begun == self._exchanges
+
+    def _send(self, rank: int, *parts: bytes | memoryview) -> bool:
+        """False if that rank has had its last frame."""
+        with self._changed:
+            if rank not in self._frames_to:
+                return False
+            self._frames_to[rank] += 1
             self._unsent[rank] += sum(map(len, parts))
         self._transport.send(rank, *parts)
+        return True
 
     def _tell(self, ranks: list[int], kind: _Frame, *fields: object) -> None:
         for rank in ranks:
-            self._send(rank, bytes([kind]), json.dumps(fields).encode())
+            self._send(rank, kind.encode(*fields))
+
+    def _part(self, ranks: list[int], kind: _Frame, *fields: object) -> None:
+        """Sends each its last frame."""
+        for rank in ranks:
+            with self._changed:
+                tally = _Tally(self._frames_to.pop(rank) + 1, self._begun if self._leads else None)
+                frame = kind.encode(*fields, tally)
+                self._unsent[rank] += len(frame)
+            self._transport.send(rank, frame)
 
     def _answer_goodbyes(self) -> None:
         """A leader may leave once this one has completed every exchange that they both made."""
@@ -136,7 +182,7 @@ class Link:
             due = [r for r, made in self._goodbyes.items() if everyone or made <= self._exchanges]
             for rank in due:
                 del self._goodbyes[rank]
-        self._tell(due, _Frame.NOTED)
+        self._part(due, _Frame.NOTED)
 
     def _note_absence(self, rank: int) -> None:
         with self._changed:
@@ -149,6 +195,7 @@ class Link:
     def on_frame(self, source: int, frame: memoryview) -> None:
         if source not in self._remote:
             raise BackendError(f"rank {source} sent a frame, but shares memory with this one")
+        self._frames_from[source] += 1
         if frame[0] == _Frame.RECORD:
             self._core.deliver(source, frame[1:])
             return
@@ -167,12 +214,17 @@ class Link:
         elif kind is _Frame.GOODBYE:
             self._core.note_departure(source, fields[0], fields[2])
             with self._changed:
+                tally = self._tallies[source] = _Tally(*fields[3])
+                if tally.exchanges is not None:
+                    self._most_exchanges = min(self._most_exchanges, tally.exchanges)
                 if not self._closing:  # otherwise our own goodbye is the answer
                     self._goodbyes[source] = fields[1]
                 self._note_absence(source)
             self._answer_goodbyes()
         elif kind is _Frame.NOTED:
-            self._note_absence(source)
+            with self._changed:
+                self._tallies[source] = _Tally(*fields[0])
+                self._note_absence(source)
 
     def on_sent(self, rank: int, size: int) -> None:
         with self._changed:

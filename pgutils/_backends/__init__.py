@@ -47,7 +47,8 @@ class Transport(Protocol):
     def send(self, rank: int, *parts: bytes | memoryview) -> None:
         """Starts to send a copy of the parts, as one frame. Frames to a rank keep their order."""
 
-    def close(self) -> None: ...
+    def close(self, drained: bool) -> None:
+        """Unless it is `drained`, a peer may have sent, or may yet send, what was not received."""
 
 
 @runtime_checkable
@@ -75,7 +76,8 @@ class Backend(Protocol):
     def connect(self, leaders: list[int], timeout: float) -> Transport:
         """Collective, among ranks that have just met."""
 
-    def close(self) -> None: ...
+    def close(self, drained: bool = True) -> None:
+        """It is not `drained` after a set-up that failed, in which peers may yet send."""
 
 
 # The longest frame: one record of a message, and the heads before it.

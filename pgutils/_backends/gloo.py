@@ -217,7 +217,7 @@ class GlooTransport:
             self._listener.on_lost(rank)
             self._listener.on_sent(rank, size)
 
-    def close(self) -> None:
+    def close(self, drained: bool) -> None:
         self._closing = True
         _disconnect(self._frames, self._rank)
         for lane in self._lanes if self._works else ():

@@ -1,31 +1,35 @@
-"""MPI as a backend. Every call that waits for a peer is nonblocking and polled, since a blocking
-one spins and ignores signals. Importing this module starts MPI.
+"""MPI as a backend. Importing this module starts MPI.
+
+Every call that waits for a peer is nonblocking and polled, since a blocking one spins and ignores
+signals. A communicator is freed only once nothing more can arrive on it: MPI gives its identity to
+a later one, ours or the caller's, along with whatever was sent to it and not received.
 """
 
-import array
-import collections
 import itertools
-import threading
-import time
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
 
 from .._errors import BackendError, ConfigError
 from .._native import core
-from .._polling import nap, poll
-from . import MAX_FRAME, Listener, Transport, absent
+from .._polling import poll
+from . import Transport, absent
+from .mpi_transport import SPIN, MpiTransport, abandoned
 
-# MPI moves data only while it is polled, so a transfer keeps its core for this long.
-_SPIN = 0.005
-# And for this long a byte. A poll moves some 30 kB, so naps would slow a transfer to a few MB/s.
-# Only a call's first exchange waits for a late rank, and that one is small.
-_SPIN_PER_BYTE = 2e-7
 _MAX_TAG = 32767  # the least that MPI promises
 
-# What an unfinished request uses. MPI cannot cancel a collective or a send, so it is never freed.
-_abandoned: list[object] = []
+
+def _wait(ready: Callable[[], object], seconds: float, in_use: object, spin: float = 0) -> bool:
+    """As `poll`. If it runs out or is interrupted, `in_use` is left to MPI."""
+    done = False
+    try:
+        done = poll(ready, seconds, spin)
+    finally:
+        if not done:
+            abandoned.append(in_use)
+    return done
 
 
 class _Private:
@@ -33,11 +37,21 @@ class _Private:
 
     def __init__(self, comm: Any, timeout: float) -> None:
         self.comm, request = comm.Idup()
-        if not poll(request.Test, timeout, _SPIN):
-            _abandoned.append((self.comm, request))
+        if not _wait(request.Test, timeout, (self.comm, request), SPIN):
             raise absent([], timeout)
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
-        self.users = 0
+        self._users, self._drained = 0, True
+
+    def hold(self) -> None:
+        self._users += 1
+
+    def release(self, drained: bool) -> None:
+        self._users -= 1
+        self._drained &= drained
+        if self._users == 0 and not self._drained:
+            abandoned.append(self.comm)
+        elif self._users == 0 and not MPI.Is_finalized():
+            self.comm.Free()
 
     def among(self, members: list[int], key: str, timeout: float) -> Any:
         """MPI has no nonblocking form of this, so a member that never comes ends the process."""
@@ -54,25 +68,6 @@ class _Private:
             everyone.Free()
 
 
-_last_tag = 0
-
-
-def _fresh_tag(comm: Any, timeout: float) -> int:
-    """Collective. A tag that none of these ranks has used for frames.
-
-    MPI gives a new communicator the identity of a freed one, and with it any frame that came too
-    late for that one's group.
-    """
-    global _last_tag
-    highest = array.array("q", [_last_tag + 1])
-    request = comm.Iallreduce(MPI.IN_PLACE, highest, MPI.MAX)
-    if not poll(request.Test, timeout, _SPIN):
-        _abandoned.append((request, highest))
-        raise absent([], timeout)
-    _last_tag = max(_last_tag, highest[0])
-    return highest[0] % _MAX_TAG
-
-
 class MpiBackend:
     name = "mpi"
 
@@ -81,7 +76,7 @@ class MpiBackend:
         self.rank, self.size = members.index(private.comm.rank), len(members)
         self.job_rank = MPI.COMM_WORLD.rank
         self._exchanges = itertools.count()
-        private.users += 1
+        private.hold()
 
     @classmethod
     def wrap(cls, comm: Any, timeout: float) -> "MpiBackend":
@@ -100,8 +95,7 @@ class MpiBackend:
                 receives.append(message.Irecv(parts[status.source]))
             return len(parts) == self.size and MPI.Request.Testall(sends + receives)
 
-        if not poll(complete, timeout):
-            _abandoned.append((sends, receives))
+        if not _wait(complete, timeout, (sends, receives)):
             raise absent([rank for rank in range(self.size) if rank not in parts], timeout)
         return [bytes(parts[rank]) for rank in range(self.size)]
 
@@ -116,115 +110,17 @@ class MpiBackend:
             )
         try:
             frames = self._private.among(self._members, self._key, timeout)
-            tag = _fresh_tag(frames, timeout)
             if self.rank not in leaders:
-                return MpiTransport(frames, tag, None)
+                return MpiTransport(frames, None)
             firsts = [self._members[rank] for rank in leaders]
             return MpiTransport(
-                frames, tag, self._private.among(firsts, self._key + "/leaders", timeout)
+                frames, self._private.among(firsts, self._key + "/leaders", timeout)
             )
         except MPI.Exception as error:
             raise BackendError(f"MPI could not make a communicator: {error}") from error
 
-    def close(self) -> None:
-        self._private.users -= 1
-        if self._private.users == 0 and not MPI.Is_finalized():
-            self._private.comm.Free()
-
-
-def _layout(sizes: list[int]) -> tuple[list[int], list[int]]:
-    return sizes, [0, *itertools.accumulate(sizes[:-1])]
-
-
-class MpiTransport:
-    def __init__(self, frames: Any, tag: int, leaders: Any) -> None:
-        self._frames, self._tag, self._leaders = frames, tag, leaders
-        self._request: Any = None
-        self._started = self._spin = 0.0
-        self._sends: collections.deque[tuple[Any, int, int]] = collections.deque()
-        self._active = time.monotonic()
-        self._closing = False
-        self._thread = threading.Thread(target=self._serve, name="pgutils", daemon=True)
-
-    def _begin(self, request: Any, size: int) -> None:
-        self._request, self._started = request, time.monotonic()
-        self._spin = _SPIN + size * _SPIN_PER_BYTE
-
-    def allgather(self, send: memoryview, recv: memoryview, sizes: list[int]) -> None:
-        part = send[: sizes[self._leaders.rank]]
-        self._begin(
-            self._leaders.Iallgatherv([part, MPI.BYTE], [recv, _layout(sizes), MPI.BYTE]), len(recv)
-        )
-
-    def alltoall(
-        self, send: memoryview, send_sizes: list[int], recv: memoryview, recv_sizes: list[int]
-    ) -> None:
-        source, target = (
-            [send, _layout(send_sizes), MPI.BYTE],
-            [recv, _layout(recv_sizes), MPI.BYTE],
-        )
-        self._begin(self._leaders.Ialltoallv(source, target), max(len(send), len(recv)))
-
-    def finish(self, seconds: float) -> bool:
-        end = time.monotonic() + seconds
-        while not self._request.Test():
-            now = time.monotonic()
-            if now >= end:
-                return False
-            nap(now - self._started, self._spin)
-        self._request = None
-        return True
-
-    def listen(self, listener: Listener) -> None:
-        self._listener = listener
-        self._thread.start()
-
-    def send(self, rank: int, *parts: bytes | memoryview) -> None:
-        frame = b"".join(parts)
-        request = self._frames.Isend(frame, rank, self._tag)
-        self._active = time.monotonic()
-        if request.Test():
-            self._listener.on_sent(rank, len(frame))
-        else:
-            self._sends.append((request, rank, len(frame)))
-
-    def _reap(self) -> None:
-        for _ in range(len(self._sends)):
-            request, rank, size = send = self._sends.popleft()
-            if request.Test():
-                self._active = time.monotonic()
-                self._listener.on_sent(rank, size)
-            else:
-                self._sends.append(send)
-
-    def _serve(self) -> None:
-        frame, status, receive = memoryview(bytearray(MAX_FRAME)), MPI.Status(), None
-        try:
-            while not self._closing:
-                self._reap()
-                receive = receive or self._frames.Irecv(frame, MPI.ANY_SOURCE, self._tag)
-                if receive.Test(status):
-                    self._listener.on_frame(status.source, frame[: status.Get_count()])
-                    self._active = time.monotonic()
-                else:
-                    nap(time.monotonic() - self._active)
-            if receive:
-                receive.Cancel()
-                if not poll(receive.Test, 1):
-                    _abandoned.append(receive)
-        except Exception as error:
-            self._listener.on_error(error)
-
-    def close(self) -> None:
-        self._closing = True
-        if self._thread.is_alive():
-            self._thread.join(2)  # it may wait for a send under which a signal handler closes
-        if self._sends or self._request is not None or self._thread.is_alive():
-            _abandoned.append(self)
-        elif not MPI.Is_finalized():
-            self._frames.Free()
-            if self._leaders is not None:
-                self._leaders.Free()
+    def close(self, drained: bool = True) -> None:
+        self._private.release(drained)
 
 
 # Communicators are unhashable, and many Python objects can stand for one, so its group is an

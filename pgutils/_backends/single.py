@@ -17,5 +17,5 @@ class SingleBackend:
     def connect(self, leaders: list[int], timeout: float) -> Transport:
         raise AssertionError("one rank is one host")
 
-    def close(self) -> None:
+    def close(self, drained: bool = True) -> None:
         pass

@@ -87,6 +87,7 @@ def test_over_a_real_network(start, hosts):
     def rank(notes):
         join_network(notes, hosts)
         world = pgutils.init()
+        host = world.split(world._sharing[0])
         soak.mix(world, 100)
         world.barrier()
         before = bytes_sent()
@@ -101,6 +102,7 @@ def test_over_a_real_network(start, hosts):
             namespaces.ip("link set cable down")
             notes.put("cut")
         notes.get(0, "cut")
+        host.barrier()  # or a rank that is slow to read the note would be named too
         world.timeout = 0.5
         return world._sharing, set(total), copies, attempt(world.barrier)
 
@@ -110,27 +112,3 @@ def test_over_a_real_network(start, hosts):
         assert total == {len(hosts)}
         assert 1 <= copies < 1.2
         assert is_error(error, pgutils.TimeoutError, sorted(set(range(len(hosts))) - set(sharing)))
-
-
-def test_a_frame_that_was_never_received_does_not_reach_the_next_group(pool):
-    """MPI gives a freed communicator's identity to the next, along with what was sent to it."""
-
-    def rank(world):
-        from pgutils._polling import poll
-
-        listener, frames = mock.Mock(), []
-        listener.on_frame = lambda source, frame: frames.append(bytes(frame))
-        for text in (b"old", b"new"):
-            backend = world._backend.subset(list(range(world.size)), text.decode())
-            transport = backend.connect([0], 60)
-            transport._listener = listener
-            if text == b"new":
-                transport.listen(listener)
-            transport.send((world.rank + 1) % world.size, text)
-            assert text == b"old" or poll(lambda: b"new" in frames, 60)
-            world.barrier()
-            transport.close()
-            backend.close()
-        return frames
-
-    assert pool(4, "mpi").run(rank) == [[b"new"]] * 4

@@ -120,7 +120,7 @@ def test_a_sound_frame_made_by_hand_arrives(pool, backend):
     def rank(group):
         return group._link._send(0, frame) if group.rank else group.recv().data.tobytes()
 
-    assert run_on(pool, Route(backend, "ab"), rank) == [b"1234", None]
+    assert run_on(pool, Route(backend, "ab"), rank) == [b"1234", True]
 
 
 @pytest.mark.parametrize(
