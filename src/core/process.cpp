@@ -23,6 +23,8 @@ std::atomic<std::uint64_t> g_process{first_identity()};
 void with_signals_blocked(FunctionRef<void()> action) {
   sigset_t all, before;
   sigfillset(&all);
+  // A fault while its signal is blocked ends the process with no handler run, and so no traceback.
+  for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   Finally restore([&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
   action();

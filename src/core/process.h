@@ -16,7 +16,8 @@ inline std::uint64_t this_process() { return g_process.load(std::memory_order_re
 
 void with_signals_blocked(FunctionRef<void()> action);
 
-// Starts a thread that takes no signal, so that signals wake the caller's threads.
+// Starts a thread that takes no signal but its own faults, so that signals wake the caller's
+// threads.
 template <class F>
 std::thread start_thread(F function) {
   std::thread thread;

@@ -1,4 +1,5 @@
 // The core with ranks as threads, so that the sanitizers see both ends of every flag and ring.
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -297,6 +298,13 @@ void damaged_records() {
   CHECK(refused > 1000 && refused < 3000, "%d were refused", refused);
 }
 
+void threads_take_only_faults() {
+  sigset_t blocked;
+  start_thread([&] { pthread_sigmask(SIG_SETMASK, nullptr, &blocked); }).join();
+  CHECK(sigismember(&blocked, SIGINT) && sigismember(&blocked, SIGALRM), "it takes signals");
+  CHECK(!sigismember(&blocked, SIGSEGV) && !sigismember(&blocked, SIGBUS), "it hides faults");
+}
+
 }  // namespace
 
 // Mapping::release swaps pages under threads on their way out of a call, by design.
@@ -310,5 +318,6 @@ int main() {
   }
   for (int repeat = 0; repeat < 5; ++repeat) close_amid_calls({0, 0, 0});
   damaged_records();
+  threads_take_only_faults();
   std::puts("the core holds");
 }
