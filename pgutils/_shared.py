@@ -62,12 +62,10 @@ def agree(group: "Group", request: str) -> None:
         camps[theirs].append(rank)
     if len(camps) == 1:
         return
-    largest, second, *_ = sorted(camps.values(), key=len, reverse=True)
-    majority = largest if len(largest) > len(second) else []
     lines = "".join(f"\n  ranks {ranks}: empty({text})" for text, ranks in camps.items())
     raise MismatchError(
         f"ranks disagree on a shared buffer{lines}\nThe group is still usable.",
-        [rank for rank in range(group.size) if rank not in majority],
+        core.minority(list(camps.values())),
     )
 
 

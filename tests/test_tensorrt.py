@@ -91,7 +91,7 @@ def test_the_world_comes_before_the_variable(monkeypatch):
     with pytest.raises(ConfigError, match="WORLD_SIZE='two'"):
         Context().add(nccl_gather)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(converters, "world", lambda: SimpleNamespace(size=3))
+    monkeypatch.setattr("pgutils._runtime.world", lambda: SimpleNamespace(size=3))
     assert tuple(Context().add(nccl_gather).shape) == (72, 5)
 
 

@@ -3,7 +3,6 @@
 #include "capi.h"
 
 #include <cxxabi.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "upcalls.h"
@@ -102,15 +101,7 @@ PyObject* python_of(Handle* handle) {
 
 void raise_error(const api::Error* theirs) noexcept {
   const api::Error error = widen(theirs);
-  const auto take = [] {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
-    return value;
-  };
-  PyObject* const cause = take();
+  PyObject* const cause = python::take_exception();
   try {
     throw Error(error.kind <= ErrorKind::Interrupt ? error.kind : ErrorKind::Other, error.text,
                 {error.ranks, error.ranks + error.rank_count});
@@ -118,7 +109,7 @@ void raise_error(const api::Error* theirs) noexcept {
     python::set_python_error();
   }
   if (!cause) return;
-  PyObject* const effect = take();
+  PyObject* const effect = python::take_exception();
   PyException_SetCause(effect, cause);
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(effect)), effect);
   Py_DECREF(effect);
@@ -210,7 +201,7 @@ void add_groups(api::Api& table) {
 Visit::Visit() {
   PyThreadState* const mine = PyGILState_GetThisThreadState();
   if (!mine) return;
-  static thread_local const bool is_main = syscall(SYS_gettid) == getpid();
+  static thread_local const bool is_main = python::on_main_thread();
   if (is_main) interrupt = python::check_signals;
   if (holds_gil(mine)) saved_ = PyEval_SaveThread();
 }

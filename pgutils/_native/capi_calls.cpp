@@ -23,8 +23,28 @@ namespace pgcore::capi {
 
 namespace {
 
-static_assert(int(api::Collective::Scatter) == int(Collective::Scatter) &&
-              int(api::Collective::AllToAllV) == int(Collective::AllToAllV));
+// A switch with no default, so that the compiler asks for each of the interface's collectives.
+#pragma GCC diagnostic error "-Wswitch"
+Collective to_core(api::Collective what) {
+  switch (what) {
+#define PG_SAME(name)         \
+  case api::Collective::name: \
+    return Collective::name
+    PG_SAME(Barrier);
+    PG_SAME(AllReduce);
+    PG_SAME(AllGather);
+    PG_SAME(AllGatherV);
+    PG_SAME(ReduceScatter);
+    PG_SAME(AllToAll);
+    PG_SAME(AllToAllV);
+    PG_SAME(Broadcast);
+    PG_SAME(Reduce);
+    PG_SAME(Gather);
+    PG_SAME(Scatter);
+#undef PG_SAME
+  }
+  fail(ErrorKind::Value, "collective ", int(what), " is not known: upgrade pgutils");
+}
 
 void describe_values(const View& view, const Buffer& memory, api::Result& into) {
   if (!memory.data()) return;
@@ -177,10 +197,7 @@ void start_collective(Handle* handle, const api::Call& theirs, api::Work** start
   work->group = handle->native;
   work->queued.finished_by_close = false;
   Call& call = work->queued.call;
-  if (theirs.what > api::Collective::Scatter) {
-    fail(ErrorKind::Value, "collective ", int(theirs.what), " is not known: upgrade pgutils");
-  }
-  call.what = Collective(theirs.what);
+  call.what = to_core(theirs.what);
   call.timeout = theirs.timeout > 0 ? theirs.timeout : -1;
   call.interrupt = visit.interrupt;
   try {

@@ -21,6 +21,8 @@ cdef extern from "core/wire.h" namespace "pgcore":
     cdef cppclass Wire:
         pass
 
+    vector[int] native_minority "pgcore::minority"(const vector[vector[int]]&) except +
+
 cdef extern from "upcalls.h" namespace "pgcore::python":
     cbool check_signals() noexcept nogil
     void set_python_error()

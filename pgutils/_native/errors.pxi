@@ -46,6 +46,11 @@ cdef string to_text(object text) except *:
     return str(text).encode(errors="replace")
 
 
+def minority(vector[vector[int]] camps):
+    """The ranks at fault, given the ranks of each opinion."""
+    return native_minority(camps)
+
+
 def call_or_exit(function, double seconds, str last_words):
     """Calls `function`, which may keep the GIL. Ends the process if that takes too long."""
     cdef Watchdog* watchdog = new Watchdog(seconds, to_text(last_words))

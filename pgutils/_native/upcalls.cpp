@@ -20,16 +20,6 @@ PyObject* g_encode = nullptr;
 PyObject* g_decode = nullptr;
 thread_local PyObject* t_interruption = nullptr;
 
-Ref take_exception() {
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  if (traceback) PyException_SetTraceback(value, traceback);
-  Py_XDECREF(type);
-  Py_XDECREF(traceback);
-  return Ref(value);
-}
-
 Ref checked(PyObject* result) {
   if (!result) throw_python_error();
   return Ref(result);
@@ -82,16 +72,28 @@ void set_translators(PyObject* encode, PyObject* decode) {
   g_decode = Py_NewRef(decode);
 }
 
+PyObject* take_exception() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (traceback) PyException_SetTraceback(value, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return value;
+}
+
+bool on_main_thread() { return syscall(SYS_gettid) == getpid(); }
+
 bool check_signals() {
-  if (syscall(SYS_gettid) != getpid()) return false;  // handlers run on the main thread only
+  if (!on_main_thread()) return false;
   Gil gil;
   if (PyErr_CheckSignals() == 0 && Py_MakePendingCalls() == 0) return false;
-  Py_XSETREF(t_interruption, take_exception().release());
+  Py_XSETREF(t_interruption, take_exception());
   return true;
 }
 
 void throw_python_error() {
-  Ref exception = take_exception();
+  Ref exception(take_exception());
   if (!PyErr_GivenExceptionMatches(exception.get(), PyExc_Exception)) {
     Py_XSETREF(t_interruption, exception.release());
     fail(ErrorKind::Interrupt, "interrupted");

@@ -14,6 +14,11 @@ struct Gil {
   const PyGILState_STATE state = PyGILState_Ensure();
 };
 
+// With the GIL: clears the Python exception, and returns a new reference to it, or null.
+PyObject* take_exception();
+
+// Only that thread runs signal handlers.
+bool on_main_thread();
 // The Interrupt of Python callers: runs signal handlers, and keeps what one raises.
 bool check_signals();
 

@@ -15,9 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _config
-from .._errors import BackendError, ConfigError
-from .._runtime import world
+from .. import _config, _errors, _runtime
 
 __all__ = ["nccl_gather", "nccl_reduce_scatter", "register"]
 
@@ -73,7 +71,7 @@ def register() -> None:
             tensorrt_fused_nccl_reduce_scatter_op,
         )
     except Exception as error:  # Without its libraries, Torch-TensorRT raises a bare Exception.
-        raise ConfigError(
+        raise _errors.ConfigError(
             f"cannot import Torch-TensorRT ({error}): install the torch-tensorrt or "
             "torch-tensorrt-rtx that matches your torch"
         ) from error
@@ -103,11 +101,11 @@ def register() -> None:
 def _ranks(group: Iterable[int] | None) -> list[int]:
     if group is None:
         try:
-            return list(range(world().size))
-        except ConfigError:
+            return list(range(_runtime.world().size))
+        except _errors.ConfigError:
             size = _config.world_size()
         if size is None:
-            raise ConfigError(
+            raise _errors.ConfigError(
                 "the ranks of the collective are unknown: pass group=, call pgutils.init(), "
                 "or set WORLD_SIZE"
             )
@@ -130,16 +128,16 @@ def _graph_ranks(group_name: Any, group_size: int) -> list[int]:
     except (RuntimeError, KeyError):
         size = None
         if not c10d.is_initialized():
-            with contextlib.suppress(ConfigError):
+            with contextlib.suppress(_errors.ConfigError):
                 size = len(_ranks(None))
         if size == group_size:
             return list(range(group_size))
-        raise ConfigError(
+        raise _errors.ConfigError(
             f"the graph's process group {group_name!r}, of {group_size} ranks, does not exist in "
             "this process: make it before compiling or, if it is the world, set WORLD_SIZE"
         ) from None
     if len(ranks) != group_size:
-        raise ConfigError(
+        raise _errors.ConfigError(
             f"the graph was traced with {group_size} ranks in the process group {group_name!r}, "
             f"which now has {len(ranks)}: trace it again"
         )
@@ -163,7 +161,7 @@ def _tensorrt(network: Any) -> Any:
     for name in _MODULES:
         with contextlib.suppress(ImportError):
             return importlib.import_module(name)
-    raise ConfigError("cannot import TensorRT: install tensorrt or tensorrt-rtx")
+    raise _errors.ConfigError("cannot import TensorRT: install tensorrt or tensorrt-rtx")
 
 
 def _convert(
@@ -185,7 +183,9 @@ def _convert(
     add = _add_native if hasattr(network, "add_dist_collective") else _add_plugin
     layer = add(_tensorrt(network), network, tensor, ranks, reduction)
     if layer is None:
-        raise BackendError(f"{label}: TensorRT refused the layer; its logger gives the reason")
+        raise _errors.BackendError(
+            f"{label}: TensorRT refused the layer; its logger gives the reason"
+        )
     layer.name = f"[{layer.type.name}]-{label}"
     return layer.get_output(0)
 
@@ -213,7 +213,7 @@ def _add_plugin(
     find = getattr(registry, "get_creator", None) or registry.get_plugin_creator
     creator = find(kind, "1", "tensorrt_llm") if hasattr(network, "add_plugin_v2") else None
     if creator is None:
-        raise ConfigError(
+        raise _errors.ConfigError(
             f"this TensorRT has no collective layer, and TensorRT-LLM's {kind} plugin is not "
             "loaded: install tensorrt 10.16 or newer, or tensorrt-rtx 1.7 or newer; or install "
             "tensorrt-llm and set TRTLLM_PLUGINS_PATH to its libnvinfer_plugin_tensorrt_llm.so"

@@ -18,23 +18,16 @@ struct Camp {
   std::vector<int> ranks;
 };
 
-// Those that refused; otherwise the minority, or all in a tie.
+// Those that refused, if any did.
 std::vector<int> at_fault(const std::vector<Camp>& camps) {
-  std::size_t largest = 0, ties = 0;
-  bool any_refused = false;
+  std::vector<std::vector<int>> all;
+  std::vector<int> refusers;
   for (const Camp& camp : camps) {
-    largest = std::max(largest, camp.ranks.size());
-    any_refused |= camp.refused;
+    all.push_back(camp.ranks);
+    if (camp.refused) refusers.insert(refusers.end(), camp.ranks.begin(), camp.ranks.end());
   }
-  for (const Camp& camp : camps) ties += camp.ranks.size() == largest;
-  std::vector<int> ranks;
-  for (const Camp& camp : camps) {
-    if (any_refused ? camp.refused : ties > 1 || camp.ranks.size() < largest) {
-      ranks.insert(ranks.end(), camp.ranks.begin(), camp.ranks.end());
-    }
-  }
-  std::sort(ranks.begin(), ranks.end());
-  return ranks;
+  std::sort(refusers.begin(), refusers.end());
+  return refusers.empty() ? minority(all) : refusers;
 }
 
 std::string table(const std::vector<Camp>& camps) {

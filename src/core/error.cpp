@@ -1,5 +1,6 @@
 #include "core/error.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <new>
 
@@ -30,6 +31,19 @@ std::string name_ranks(const std::vector<int>& ranks) {
     }
   }
   return text;
+}
+
+std::vector<int> minority(const std::vector<std::vector<int>>& camps) {
+  std::size_t largest = 0, ties = 0;
+  for (const auto& camp : camps) largest = std::max(largest, camp.size());
+  for (const auto& camp : camps) ties += camp.size() == largest;
+  const bool all = ties > 1 || camps.size() == 1;
+  std::vector<int> ranks;
+  for (const auto& camp : camps) {
+    if (all || camp.size() < largest) ranks.insert(ranks.end(), camp.begin(), camp.end());
+  }
+  std::sort(ranks.begin(), ranks.end());
+  return ranks;
 }
 
 void append(std::string& text, double part) {

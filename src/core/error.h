@@ -25,6 +25,9 @@ Error current_error();
 // "rank 2", or "ranks 0, 1, 4-9".
 std::string name_ranks(const std::vector<int>& ranks);
 
+// Those at fault when the ranks disagree, in order: all but the largest camp, or all in a tie.
+std::vector<int> minority(const std::vector<std::vector<int>>& camps);
+
 inline void append(std::string& text, const std::string& part) { text += part; }
 inline void append(std::string& text, const char* part) { text += part; }
 void append(std::string& text, double part);

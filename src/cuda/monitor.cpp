@@ -76,17 +76,13 @@ Error Monitor::mismatch() const {
   });
 
   std::string text = cat("ranks disagree on a CUDA call of group \"", health_.name(), "\"");
-  std::vector<int> at_fault;
-  const bool tie = parties.size() < 2 || parties[0].size() == parties[1].size();
   for (const std::vector<int>& party : parties) {
     text += cat("\n  ", name_ranks(party), ": ", describe(summary_of(status_.greetings[party[0]])));
-    if (tie || &party != &parties[0]) at_fault.insert(at_fault.end(), party.begin(), party.end());
   }
-  std::sort(at_fault.begin(), at_fault.end());
   text +=
       "\nShapes, dims, sizes, algorithms and fusions must match too. The call had already returned "
       "when its kernels found this, so its outputs are undefined.";
-  return Error(ErrorKind::Mismatch, text, at_fault);
+  return Error(ErrorKind::Mismatch, text, minority(parties));
 }
 
 void Monitor::pass_on() {

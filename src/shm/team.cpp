@@ -55,9 +55,7 @@ void Team::inspect(const Turn& turn) const {
             " made it on the host, as ", describe(turn.call), health.last_calls());
     health.raise(Error(ErrorKind::Mismatch, text,
                        turn.call.what == Collective::Refusal ? std::vector{topology_.rank}
-                       : ahead.size() < here.size()          ? ahead
-                       : ahead.size() > here.size()          ? here
-                                                             : topology_.local()));
+                                                             : minority({ahead, here})));
   }
   if (!gone.empty()) health.raise(health.peer_error(gone, turn.describe()));
   turn.check_other_hosts();

@@ -95,9 +95,11 @@ struct Adapter<at::Tensor> {
 template <>
 struct Adapter<c10d::ReduceOp::RedOpType> {
   // The two enums agree up to BXOR. A call refuses the rest, such as PREMUL_SUM.
-  static_assert(int(c10d::ReduceOp::AVG) == int(ReduceOp::AVG) &&
-                int(c10d::ReduceOp::MIN) == int(ReduceOp::MIN) &&
-                int(c10d::ReduceOp::BXOR) == int(ReduceOp::BXOR));
+#define PGUTILS_SAME_(op) (int(c10d::ReduceOp::op) == int(ReduceOp::op))
+  static_assert(PGUTILS_SAME_(SUM) && PGUTILS_SAME_(AVG) && PGUTILS_SAME_(PRODUCT) &&
+                PGUTILS_SAME_(MIN) && PGUTILS_SAME_(MAX) && PGUTILS_SAME_(BAND) &&
+                PGUTILS_SAME_(BOR) && PGUTILS_SAME_(BXOR));
+#undef PGUTILS_SAME_
   static ReduceOp to_op(c10d::ReduceOp::RedOpType op) { return ReduceOp(op); }
 };
 template <>
