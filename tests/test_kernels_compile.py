@@ -15,6 +15,13 @@ ARCHS = (80, 90, 100)
 SMALL = compiler.Variant(2)
 
 
+def variants(ranks):
+    """Every module that a group of this size can use."""
+    dtypes = "float32", "float16", "bfloat16"
+    adding = [compiler.Variant(ranks, dtype, fused) for dtype in dtypes for fused in (False, True)]
+    return [compiler.Variant(ranks), *adding]
+
+
 def expected_kernels(variant):
     if variant.dtype is None:
         return {"exchange", "probe"}
@@ -36,7 +43,7 @@ def compile_all(cases):
 def test_every_variant_compiles(arch):
     # The rank count only sets the length of loops, so each variant takes another.
     counts = (16, 2, 3, 4, 2, 8, 2)
-    cases = [(compiler.variants(ranks)[index], arch) for index, ranks in enumerate(counts)]
+    cases = [(variants(ranks)[index], arch) for index, ranks in enumerate(counts)]
     compile_all([*cases, (compiler.Variant(1, "bfloat16", True), arch)])
 
 
@@ -44,7 +51,7 @@ def test_every_variant_compiles(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("ranks", range(1, 17))
 def test_every_variant_compiles_for_every_group_size(ranks, arch):
-    compile_all([(variant, arch) for variant in compiler.variants(ranks)])
+    compile_all([(variant, arch) for variant in variants(ranks)])
 
 
 @pytest.fixture
@@ -81,9 +88,7 @@ def test_a_cache_that_cannot_be_written_only_warns(compilations, tmp_path, caplo
 
 
 def test_the_key_covers_variant_gpu_and_source(monkeypatch):
-    paths = {
-        compiler.cache_path(variant, arch) for variant in compiler.variants(2) for arch in ARCHS
-    }
+    paths = {compiler.cache_path(variant, arch) for variant in variants(2) for arch in ARCHS}
     paths.add(compiler.cache_path(compiler.Variant(3), 90))
     edited = {**compiler._sources(), "abi.h": b""}
     monkeypatch.setattr(compiler, "_sources", lambda: edited)

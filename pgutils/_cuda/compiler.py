@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from .. import _config
 from .._errors import BackendError, ConfigError
 
-REDUCED_DTYPES = ("float32", "float16", "bfloat16")
 OLDEST_ARCH = 80
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -42,12 +41,6 @@ class Variant(NamedTuple):
         if self.dtype:
             options += [f"-DPG_TYPE={self.dtype}", f"-DPG_FUSED={int(self.fused)}"]
         return options
-
-
-def variants(ranks: int) -> list[Variant]:
-    """Every module that a group of this size can use."""
-    adding = [Variant(ranks, dtype, fused) for dtype in REDUCED_DTYPES for fused in (False, True)]
-    return [Variant(ranks), *adding]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._config import log
 from .._errors import BackendError, ConfigError
 from .._fds import share_fds
 from . import compiler, driver
@@ -51,7 +52,6 @@ class PeerMemory:
     ) -> None:
         self.device, self.rank, self.size = device, group.rank, group.size
         self.base = self.stride = self.multicast = 0
-        self.why_no_multicast = ""
         self._fabric = fabric
         self._cleanup = contextlib.ExitStack()
         try:
@@ -235,4 +235,5 @@ class PeerMemory:
             self._probe(group, address)
             self.multicast = address
         except Unavailable as why:
-            self.why_no_multicast = str(why)
+            if self.rank == 0:
+                log.warning("sums go to each peer in turn, since multicast failed: %s", why)
