@@ -97,7 +97,7 @@ constexpr Level make_level(const char* name) {
     }
   }
   level.norm[static_cast<int>(DType::Float16)] = norm<Half>;
-  level.norm[static_cast<int>(DType::BFloat16)] = norm<BFloat>;
+  level.norm[static_cast<int>(DType::BFloat16)] = norm<BFloat, PairedBFloat>;
   level.norm[static_cast<int>(DType::Float32)] = norm<Real<float>>;
   return level;
 }
