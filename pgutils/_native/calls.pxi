@@ -54,8 +54,7 @@ cdef int refuse_call(Group group, Call* call, Work work, object error) except -1
     """Shows the peers that this rank rejects the call, so that they raise too."""
     refuse(call[0], to_text(error))
     if work is None:
-        with nogil:
-            group.native.run(call[0])
+        run_blocking(group.native[0], call[0])
     else:
         work.submit()
     return 0
@@ -105,8 +104,7 @@ cdef object collective(
         work.hold(x, target, (source, owner), strided)
         work.submit()
         return work
-    with nogil:
-        group.native.run(local)
+    run_blocking(group.native[0], local)
     if strided is not None:
         strided.detach().copy_(owner)
     return conclude(group, call, x, target)
@@ -127,8 +125,7 @@ cdef object gather_objects(Group group, Collective what, object obj, object root
     except Exception as error:
         refuse_call(group, &call, None, error)
         raise
-    with nogil:
-        group.native.run(call)
+    run_blocking(group.native[0], call)
     if not has_result(call, group.rank):
         return None
     cdef byte* part = call.out.data

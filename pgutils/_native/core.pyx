@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False, boundscheck=False, wraparound=False
-"""The binding of the C++ core. Each call describes its buffers, releases the GIL, and runs."""
+"""The binding of the C++ core. Each call describes its buffers, and runs in the core."""
 
 cimport cython
 cimport numpy as cnp

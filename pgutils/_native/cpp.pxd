@@ -221,7 +221,6 @@ cdef extern from "core/group.h" namespace "pgcore" nogil:
         uint64_t calls()
         double timeout()
         void set_timeout(double)
-        void run(Call&) except +set_python_error
         void submit(QueuedCall&) except +set_python_error
         void send(NativeMessage&) except +set_python_error
         void receive(NativeMessage&) except +set_python_error
@@ -241,3 +240,6 @@ cdef extern from "core/group.h" namespace "pgcore" nogil:
 cdef extern from "core/watchdog.h" namespace "pgcore" nogil:
     cdef cppclass Watchdog:
         Watchdog(double seconds, string last_words) except +set_python_error
+
+cdef extern from "blocking.h" namespace "pgcore::python":
+    int run_blocking(NativeGroup&, Call&) except -1

@@ -181,8 +181,7 @@ cdef class CudaRoutes:
         except Exception as error:
             refuse_call(self.group, &call, None, error)
             raise
-        with nogil:
-            self.group.native.run(call)
+        run_blocking(self.group.native[0], call)
 
 
 cdef int serve_cuda(void* owner, Request request, const Call* call) except -1:

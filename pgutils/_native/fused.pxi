@@ -130,6 +130,5 @@ cdef object allreduce_tp(Group group, object x, object algorithm, int transfer, 
     except Exception as error:
         refuse_call(group, &call, None, error)
         raise
-    with nogil:
-        group.native.run(call)
+    run_blocking(group.native[0], call)
     return out if fusion is None else (kept[0], out)

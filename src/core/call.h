@@ -52,6 +52,17 @@ enum class Transfer : std::uint8_t { Any, Push, UserBuffer, CopyEngine, Mnnvl };
 // Polled during a wait, on the caller's thread. True ends the wait with ErrorKind::Interrupt.
 using Interrupt = bool (*)();
 
+// A lock that the caller holds and that other threads may need: the interpreter's. Giving it up
+// costs a short call much of its time, and getting it back can cost milliseconds.
+class CallersLock {
+ public:
+  // Does nothing the second time.
+  virtual void release() = 0;
+
+ protected:
+  ~CallersLock() = default;
+};
+
 // Lengths along a dim, one for each rank.
 struct Sizes {
   bool given = false;
@@ -81,9 +92,13 @@ struct Call {
 
   double timeout = -1;  // seconds; negative means the group's
   Interrupt interrupt = nullptr;
-  std::string refusal;  // why, for Collective::Refusal
+  CallersLock* lock = nullptr;  // released unless the call is over within microseconds
+  std::string refusal;          // why, for Collective::Refusal
 
   bool on_device() const { return in.on_device() || out.on_device(); }
+  void release_lock() const {
+    if (lock) lock->release();
+  }
 };
 
 }  // namespace pgcore

@@ -26,6 +26,15 @@ Topology checked_topology(const GroupOptions& options) {
   return topology;
 }
 
+// Whether a call takes only microseconds once this host's ranks have come. The size of a ragged
+// one depends on what they pass.
+bool is_brief(const Call& call) {
+  constexpr std::size_t kMostBytes = 16 << 10;
+  if (call.what == Collective::Barrier) return true;
+  return call.in.present() && !call.on_device() && call.in.bytes() <= kMostBytes &&
+         !is_ragged(call.what) && call.what != Collective::Refusal;
+}
+
 [[noreturn]] void refuse_nested_call(const Health& health) {
   fail(ErrorKind::Other, "this thread is already inside a collective on group \"", health.name(),
        "\": do not call the group from a signal handler");
@@ -36,16 +45,19 @@ Topology checked_topology(const GroupOptions& options) {
 // The group's turn, for a scope.
 class Group::Hold {
  public:
-  Hold(Group& group, Interrupt interrupt) : group_(group), nested_(group.queue_.held_here()) {
+  Hold(Group& group, Interrupt interrupt, CallersLock* lock = nullptr)
+      : group_(group), nested_(group.queue_.held_here()) {
     if (nested_) {
       if (std::exchange(group.lent_, false)) return;
       refuse_nested_call(group.health_);
     }
     bool interrupted = false;
-    group.queue_.acquire([&] {
-      if (interrupted || !interrupt || !(interrupted = interrupt())) return;
-      group.health_.abandon(Error(ErrorKind::Interrupt, ""));
-    });
+    group.queue_.acquire(
+        [&] {
+          if (interrupted || !interrupt || !(interrupted = interrupt())) return;
+          group.health_.abandon(Error(ErrorKind::Interrupt, ""));
+        },
+        lock);
     if (interrupted) {
       group.queue_.release();
       fail(ErrorKind::Interrupt, "interrupted");
@@ -146,6 +158,7 @@ void Group::refuse(Call& call, const std::string& reason) {
 }
 
 void Group::run(Call& call) {
+  if (hosts_ || !is_brief(call)) call.release_lock();
   health_.check();
   try {
     if (call.what != Collective::Refusal) check_call(call, topology_);
@@ -154,7 +167,7 @@ void Group::run(Call& call) {
     run(call);
     throw;
   }
-  Hold hold(*this, call.interrupt);
+  Hold hold(*this, call.interrupt, call.lock);
   execute(call);
 }
 

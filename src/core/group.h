@@ -1,5 +1,6 @@
 // A process group: the one implementation behind Python and C++ callers. No method may be called
-// with the interpreter's lock held, since each can wait for a thread that needs it.
+// with the interpreter's lock held, since each can wait for a thread that needs it; except run(),
+// if the call has a way to release it.
 #pragma once
 
 #include <limits>

@@ -27,9 +27,12 @@ class Queue {
 
   // `tick` is called now and then while earlier calls run. It cannot end the wait, since a ticket
   // must be served, but it can break the group, which ends those calls.
-  void acquire(FunctionRef<void()> tick) {
+  void acquire(FunctionRef<void()> tick, CallersLock* lock) {
     const std::uint64_t ticket = next_.fetch_add(1);
-    if (serving_.load() != ticket) wait_for(ticket, tick);
+    if (serving_.load() != ticket) {
+      if (lock) lock->release();
+      wait_for(ticket, tick);
+    }
     holder_.store(pthread_self(), std::memory_order_relaxed);
   }
 

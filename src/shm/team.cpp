@@ -62,6 +62,7 @@ void Team::inspect(const Turn& turn) const {
 }
 
 void Team::wait(const Turn& turn) const {
+  turn.call.release_lock();
   const auto ready = [&] { return complete(); };
   const auto look = [&] { inspect(turn); };
   const auto words = [&] { return cat(name_ranks(missing()), " in ", turn.describe()); };
