@@ -4,7 +4,9 @@ import contextlib
 import enum
 import importlib
 import inspect
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import pytest
 
 from pgutils import Work
 from pgutils._cli import main
-from pgutils._launch import launch
+from pgutils._launch import clean_environment, launch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,6 +45,23 @@ def test_the_examples_run(page, tmp_path):
     ranks = 2 if "init" in blocks else 1
     backend = "c10d" if "init_process_group" in blocks else "mpi"
     assert launch([sys.executable, script], ranks, backend, {"PGUTILS_TIMEOUT": "120"}) == 0
+
+
+@pytest.mark.slow
+def test_the_first_cpp_module(tmp_path):
+    page = (ROOT / "docs/cpp.md").read_text()
+    source, commands = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)[:2]
+    (tmp_path / "first.cpp").write_text(source)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["sh", "-ec", commands],
+        cwd=tmp_path,
+        env={**clean_environment(), "PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert (done.returncode, "".join(done.stdout.split())) == (0, "11"), done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

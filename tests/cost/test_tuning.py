@@ -201,3 +201,10 @@ def test_ranks_without_shared_memory_are_not_filed_as_one_host(monkeypatch):
 def test_tune_refuses_before_it_starts(cli, arguments, message):
     status, _, err = cli("tune", *arguments)
     assert status == 1 and message in err
+
+
+def test_tune_starts_no_ranks_under_a_launcher(cli, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    status, _, err = cli("tune", "--ranks", 2)
+    assert status == 1 and "leave out --ranks" in err
