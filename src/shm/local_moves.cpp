@@ -5,7 +5,8 @@ namespace pgcore {
 
 namespace {
 
-// A result this large, with its input, does not stay in a core's own caches, so it goes past them.
+// An input and a result this large together do not stay in a core's own caches, so the result is
+// written past them.
 constexpr std::size_t kStreamFrom = 2 << 20;
 
 void copy_out(std::byte* to, const std::byte* from, std::size_t bytes, bool stream) {
@@ -17,7 +18,7 @@ void copy_out(std::byte* to, const std::byte* from, std::size_t bytes, bool stre
 
 void LocalRoute::allgatherv(Turn& turn, const std::byte* in, std::byte* out, Parts parts) {
   const std::size_t longest = parts.longest(size_), chunk = shown_bytes();
-  const bool stream = parts.start(size_) >= kStreamFrom;
+  const bool stream = parts.bytes(me_) + parts.start(size_) >= kStreamFrom;
   std::size_t done = 0;
   do {
     show(turn, in + done, window(parts.bytes(me_), done, chunk));
@@ -34,9 +35,10 @@ void LocalRoute::allgatherv(Turn& turn, const std::byte* in, std::byte* out, Par
 
 void LocalRoute::alltoallv(Turn& turn, const std::byte* in, std::byte* out, Traffic traffic) {
   const std::size_t piece = std::min(traffic.longest, piece_);
-  std::size_t received = 0;
-  for (int rank = 0; rank < size_; ++rank) received += traffic.bytes(rank, me_);
-  const bool stream = received >= kStreamFrom && in != out;
+  std::size_t touched = 0;
+  for (int rank = 0; rank < size_; ++rank)
+    touched += traffic.bytes(me_, rank) + traffic.bytes(rank, me_);
+  const bool stream = touched >= kStreamFrom && in != out;
   const std::byte* from = in;
   for (int rank = 0; rank < size_; from += traffic.bytes(me_, rank++)) {
     if (rank != me_)
