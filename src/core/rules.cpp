@@ -8,11 +8,6 @@ namespace {
 
 std::string device_name(int device) { return device == kHost ? "cpu" : cat("cuda:", device); }
 
-bool joins(Collective what) {
-  return what == Collective::AllGather || what == Collective::AllGatherV ||
-         what == Collective::Gather;
-}
-
 bool is_alias(const View& a, const View& b) {
   if (a.data != b.data || a.kind != b.kind || a.dtype != b.dtype || a.device != b.device ||
       a.ndim != b.ndim)

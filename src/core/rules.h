@@ -21,6 +21,12 @@ constexpr bool is_ragged(Collective what) {
   return what == Collective::AllGatherV || what == Collective::AllToAllV || carries_bytes(what);
 }
 
+// The result is the ranks' inputs, end to end along `dim`.
+constexpr bool joins(Collective what) {
+  return what == Collective::AllGather || what == Collective::AllGatherV ||
+         what == Collective::Gather;
+}
+
 constexpr bool has_root(Collective what) {
   return what == Collective::Broadcast || what == Collective::Reduce ||
          what == Collective::Gather || what == Collective::Scatter ||
@@ -57,8 +63,7 @@ void result_shape(const Call& call, const Topology& topology, View& shape);
 // The length along `dim` of one rank's part, in a collective that joins or splits.
 inline std::int64_t part_length(const Call& call, int rank, int size) {
   if (!call.sizes.of.empty()) return call.sizes.of[rank];
-  const bool joins = call.what == Collective::AllGather || call.what == Collective::Gather;
-  return joins ? call.in.shape[call.dim] : call.in.shape[call.dim] / size;
+  return joins(call.what) ? call.in.shape[call.dim] : call.in.shape[call.dim] / size;
 }
 
 // Throws unless `call.out` can take a result of that shape without harm to the input.

@@ -312,7 +312,7 @@ void Launcher::parts(const Call& call, const Ticket& ticket) {
     if (rank_ != call.root) args.receive[call.root] = whole;
   } else {
     const bool splits = call.what == Collective::ReduceScatter || call.what == Collective::AllToAll;
-    const bool joins = call.what != Collective::ReduceScatter;
+    const bool from_each = call.what != Collective::ReduceScatter;
     const Rows rows(in, call.dim);
     const std::size_t own = part_length(call, rank_, size_);
     std::size_t total = 0, start = 0;
@@ -322,7 +322,7 @@ void Launcher::parts(const Call& call, const Ticket& ticket) {
       args.send[rank] =
           splits ? rows.part(in.data, start, length, total) : rows.part(in.data, 0, own, own);
       args.receive[rank] =
-          joins ? rows.part(out.data, start, length, total) : rows.part(out.data, 0, own, own);
+          from_each ? rows.part(out.data, start, length, total) : rows.part(out.data, 0, own, own);
       start += length;
     }
   }

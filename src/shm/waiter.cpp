@@ -31,6 +31,7 @@ class Watch {
  public:
   Watch(const Waiter& waiter, const Awaited& awaited) : waiter_(waiter), awaited_(awaited) {}
 
+  double start() const { return start_; }
   double seconds_left() const {
     return std::clamp(start_ + waiter_.timeout - now(), 0.0, Waiter::kTick);
   }
@@ -65,7 +66,7 @@ class Watch {
 
 bool Waiter::block(const Awaited& awaited) const {
   Watch watch(*this, awaited);
-  const double start = now();
+  const double start = watch.start();
   const bool yields = start >= g_shun_yield_until.load(std::memory_order_relaxed);
   const double awake = std::min(crowded  ? kAwakeWhenCrowded
                                 : yields ? kAwake
