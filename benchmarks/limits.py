@@ -57,10 +57,12 @@ def _gpu() -> dict[str, Any]:
         return statistics.median(times)
 
     source, target = torch.ones(2, 1 << 27, device="cuda")
+    # A kernel: in a graph, `copy_` goes to the slower copy engine.
+    copy = seconds(lambda: torch.neg(source, out=target), 10)
     return {
         "gpu": torch.cuda.get_device_name(),
         "empty_kernel_us": seconds(lambda: torch.cuda._sleep(0), 1000) * 1e6,
-        "gpu_copy_gbs": 2 * source.nbytes / seconds(lambda: target.copy_(source), 10) / 1e9,
+        "gpu_copy_gbs": 2 * source.nbytes / copy / 1e9,
     }
 
 

@@ -61,9 +61,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise ConfigError(
-            f"NVRTC cannot be loaded ({error}): install pgutils[cuda] and a CUDA build of torch"
-        ) from error
+        raise ConfigError(f"NVRTC cannot be loaded ({error}): install pgutils[cuda]") from error
     return nvrtc
 
 
