@@ -43,14 +43,16 @@ class AllReduce(nn.Module):
         strategy: AllReduceStrategy | str = AllReduceStrategy.AUTO,
     ) -> None:
         super().__init__()
-        self._config = _checked(parallel_config)
-        self._strategy = read_strategy(strategy)
+        self.parallel_config = _checked(parallel_config)
+        self.strategy = read_strategy(strategy)
 
     def forward(
         self, input: torch.Tensor, *, all_reduce_params: AllReduceParams | None = None
     ) -> Any:
         """The sum over the ranks, or `(final, inter)` if fused."""
-        return allreduce(input, None, self._config, self._strategy, NO_FLAGS, all_reduce_params)
+        return allreduce(
+            input, None, self.parallel_config, self.strategy, NO_FLAGS, all_reduce_params
+        )
 
 
 class Linear(nn.Module):
@@ -76,15 +78,14 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        self._config = _checked(parallel_config)
-        self._mode = parallel_config.tensor_parallel_mode
-        self._summed_over = parallel_config if self._mode is _ROW else _ALONE
-        self._strategy = read_strategy(strategy)
-        if self._mode is not _ROW and self._strategy is not AllReduceStrategy.AUTO:
+        self.parallel_config = _checked(parallel_config)
+        self.mode = parallel_config.tensor_parallel_mode
+        self.all_reduce = AllReduce(parallel_config if self.mode is _ROW else _ALONE, strategy)
+        if self.mode is not _ROW and self.all_reduce.strategy is not AllReduceStrategy.AUTO:
             raise ValueError("only a layer split by row has an all-reduce: leave out the strategy")
         shape = [out_features, in_features]
-        if self._mode is not None:
-            dim, size = self._mode.split_dim(self._mode), parallel_config.tensor_parallel_size
+        if self.mode is not None:
+            dim, size = self.mode.split_dim(self.mode), parallel_config.tensor_parallel_size
             if shape[dim] % size:
                 raise ValueError(
                     f"{('out_features', 'in_features')[dim]}={shape[dim]} does not divide among "
@@ -120,12 +121,12 @@ class Linear(nn.Module):
 
         def share(whole: torch.Tensor, dim: int) -> nn.Parameter:
             part = whole.detach()
-            if self._mode is not None and dim < whole.ndim:
+            if self.mode is not None and dim < whole.ndim:
                 parts = part.tensor_split(parallel_config.tensor_parallel_size, dim)
                 part = parts[parallel_config.tensor_parallel_rank]
             return nn.Parameter(part.clone(memory_format=torch.contiguous_format), False)
 
-        dim = TensorParallelMode.split_dim(self._mode)
+        dim = TensorParallelMode.split_dim(self.mode)
         self.weight = share(module.weight, dim)
         if module.bias is not None:
             self.bias = share(module.bias, dim)
@@ -138,7 +139,7 @@ class Linear(nn.Module):
 
         With `enable_allreduce=False`, a row-split layer returns a part whose sum is the output.
         """
-        mode, config = self._mode, self._config
+        mode, config = self.mode, self.parallel_config
         try:
             enabled, fusion = read_params(all_reduce_params)
             if mode is not _COLUMN:
@@ -155,14 +156,17 @@ class Linear(nn.Module):
             raise
         if mode is _COLUMN:
             return allgather(product, config) if config.gather_output else product
-        result = allreduce(product, None, self._summed_over, self._strategy, NO_FLAGS, params)
+        summing = self.all_reduce
+        result = allreduce(
+            product, None, summing.parallel_config, summing.strategy, NO_FLAGS, params
+        )
         return result if bias is None else result.add_(bias)
 
     def _summand(
         self, input: torch.Tensor, enabled: bool, fusion: Fusion | None, params: Any
     ) -> tuple[torch.Tensor, Any, torch.Tensor | None]:
         """This rank's product, the params to sum it with, and a bias left to add afterwards."""
-        config, bias = self._summed_over, self.bias
+        config, bias = self.all_reduce.parallel_config, self.bias
         inside = after = None
         if bias is None:
             pass
@@ -172,7 +176,7 @@ class Linear(nn.Module):
             after = bias
         elif config.tensor_parallel_rank == 0:
             inside = bias
-        shared = enabled and self._strategy is AllReduceStrategy.UB and not tracing()
+        shared = enabled and self.all_reduce.strategy is AllReduceStrategy.UB and not tracing()
         if shared and (out := self._room(input)) is not None:
             torch.matmul(input.detach(), self.weight.detach().t(), out=out)
             return out if inside is None else out.add_(inside.detach()), params, after
@@ -183,7 +187,7 @@ class Linear(nn.Module):
         weight = self.weight
         if not isinstance(input, torch.Tensor) or torch.is_autocast_enabled(weight.device.type):
             return None
-        group = group_of(self._summed_over, "allreduce")
+        group = group_of(self.all_reduce.parallel_config, "allreduce")
         if group is None:
             return None
         shape = (*input.shape[:-1], self.out_features)
@@ -194,10 +198,10 @@ class Linear(nn.Module):
         """Tells the peers, if they are about to wait for this rank."""
         if isinstance(error, Error) or tracing():  # the group's own errors reach them by themselves
             return
-        config = self._config
-        if self._mode is _ROW and getattr(params, "enable_allreduce", True):
+        config = self.parallel_config
+        if self.mode is _ROW and getattr(params, "enable_allreduce", True):
             collective = "allreduce"
-        elif self._mode is _COLUMN and config.gather_output:
+        elif self.mode is _COLUMN and config.gather_output:
             collective = "allgather"
         else:
             return
@@ -205,9 +209,9 @@ class Linear(nn.Module):
             group._refuse(collective, error)
 
     def extra_repr(self) -> str:
-        config = self._config
+        config = self.parallel_config
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, mode={self._mode and self._mode.value}, "
+            f"bias={self.bias is not None}, mode={self.mode and self.mode.value}, "
             f"rank={config.tensor_parallel_rank} of {config.tensor_parallel_size}"
         )

@@ -63,8 +63,14 @@ def test_a_bad_config_is_refused(options, kind, text):
 def test_other_libraries_strategies_are_read_by_name():
     theirs = enum.IntEnum("AllReduceStrategy", {"UB": 2, "MIN_LATENCY": 1})
     config = tp.ParallelConfig()
-    assert tp.AllReduce(config, theirs.UB)._strategy is Strategy.UB
-    assert tp.AllReduce(config, "TwoShot")._strategy is Strategy.TWOSHOT
+    assert tp.AllReduce(config, theirs.UB).strategy is Strategy.UB
+    layer = tp.Linear(4, 4, parallel_config=(row := tp.ParallelConfig(tensor_parallel_mode="row")))
+    assert (layer.parallel_config, layer.all_reduce.parallel_config, layer.mode) == (
+        row,
+        row,
+        "row",
+    )
+    assert tp.AllReduce(config, "TwoShot").strategy is Strategy.TWOSHOT
     with pytest.raises(ValueError, match="'MIN_LATENCY' is not known"):
         tp.AllReduce(config, theirs.MIN_LATENCY)
     with pytest.raises(TypeError, match="number these differently"):
