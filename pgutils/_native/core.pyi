@@ -1,10 +1,10 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, Self, TypeVar, final
+from typing import Any, Literal, Self, TypeVar, final, overload
 
 from typing_extensions import disjoint_base
 
-from .._results import Message
+from .._results import Gathered, Message
 
 _T = TypeVar("_T")
 
@@ -119,6 +119,7 @@ class Group:
     def allgather(
         self, x: Any, *, dim: int = 0, out: Any = None, async_op: bool = False
     ) -> Any: ...
+    @overload
     def allgatherv(
         self,
         x: Any,
@@ -126,7 +127,27 @@ class Group:
         *,
         dim: int = 0,
         out: Any = None,
-        async_op: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Gathered: ...
+    @overload
+    def allgatherv(
+        self,
+        x: Any,
+        sizes: Sequence[int] | None = None,
+        *,
+        dim: int = 0,
+        out: Any = None,
+        async_op: Literal[True],
+    ) -> Work: ...
+    @overload
+    def allgatherv(
+        self,
+        x: Any,
+        sizes: Sequence[int] | None = None,
+        *,
+        dim: int = 0,
+        out: Any = None,
+        async_op: bool,
     ) -> Any: ...
     def reduce_scatter(
         self,
@@ -139,6 +160,7 @@ class Group:
         async_op: bool = False,
     ) -> Any: ...
     def alltoall(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any: ...
+    @overload
     def alltoallv(
         self,
         x: Any,
@@ -146,7 +168,27 @@ class Group:
         recv_sizes: Sequence[int] | None = None,
         *,
         out: Any = None,
-        async_op: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Gathered: ...
+    @overload
+    def alltoallv(
+        self,
+        x: Any,
+        send_sizes: Sequence[int],
+        recv_sizes: Sequence[int] | None = None,
+        *,
+        out: Any = None,
+        async_op: Literal[True],
+    ) -> Work: ...
+    @overload
+    def alltoallv(
+        self,
+        x: Any,
+        send_sizes: Sequence[int],
+        recv_sizes: Sequence[int] | None = None,
+        *,
+        out: Any = None,
+        async_op: bool,
     ) -> Any: ...
     def broadcast(self, x: Any, root: int = 0, *, async_op: bool = False) -> Any: ...
     def reduce(
@@ -158,20 +200,56 @@ class Group:
     def scatter(
         self, x: Any, root: int = 0, *, dim: int = 0, out: Any = None, async_op: bool = False
     ) -> Any: ...
-    def barrier(self, *, async_op: bool = False) -> Any: ...
-    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any: ...
+    @overload
+    def barrier(self, *, async_op: Literal[False] = False) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True]) -> Work: ...
+    @overload
+    def barrier(self, *, async_op: bool) -> Any: ...
+    @overload
+    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: Literal[False] = False) -> None: ...
+    @overload
+    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: Literal[True]) -> Work: ...
+    @overload
+    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool) -> Any: ...
+    @overload
     def recv(
         self,
         out: Any = None,
         src: int | None = None,
         tag: int | None = 0,
         *,
-        async_op: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Message: ...
+    @overload
+    def recv(
+        self,
+        out: Any = None,
+        src: int | None = None,
+        tag: int | None = 0,
+        *,
+        async_op: Literal[True],
+    ) -> Work: ...
+    @overload
+    def recv(
+        self,
+        out: Any = None,
+        src: int | None = None,
+        tag: int | None = 0,
+        *,
+        async_op: bool,
     ) -> Any: ...
     def allgather_object(self, obj: _T) -> list[_T]: ...
     def gather_object(self, obj: _T, root: int = 0) -> list[_T] | None: ...
     def broadcast_object(self, obj: Any, root: int = 0) -> Any: ...
-    def send_object(self, obj: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any: ...
+    @overload
+    def send_object(
+        self, obj: Any, dst: int, tag: int = 0, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def send_object(self, obj: Any, dst: int, tag: int = 0, *, async_op: Literal[True]) -> Work: ...
+    @overload
+    def send_object(self, obj: Any, dst: int, tag: int = 0, *, async_op: bool) -> Any: ...
     def recv_object(self, src: int | None = None, tag: int | None = 0) -> Message: ...
     def synchronize(self) -> None: ...
     def abort(self, reason: object) -> None: ...
