@@ -76,7 +76,13 @@ TABLES = {
         [16 << 20, 64 << 20, 256 << 20, 1 << 30],
         render=render.scaling,
     ),
-    "hosts": Table("Two pretend hosts", "allreduce", CPU_SIZES, "gloo", prefix=TWO_HOSTS),
+    "hosts": Table(
+        "Two pretend hosts",
+        "allreduce",
+        sorted([*CPU_SIZES, 256 << 10, 512 << 10, 4 << 20]),
+        "gloo",
+        prefix=TWO_HOSTS,
+    ),
     "crowded": Table("Four ranks a core", "allreduce", CPU_SIZES, "gloo", ranks_per_core=4),
 }
 
