@@ -87,7 +87,14 @@ def refused_buffers(group):
 
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(2)
+    freed = torch.ones(8)[2:]
+    freed.untyped_storage().resize_(0)
     refused = [
+        (freed, TypeError),
+        (torch._to_functional_tensor(torch.ones(8)[2:]), TypeError),
+        (torch._efficientzerotensor(8), TypeError),
+        (torch._efficientzerotensor(8)[2:], TypeError),
+        (torch.nn.UninitializedParameter(), ValueError),
         (fake, TypeError),
         (torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), TypeError),
         (torch.ones(2, device="meta"), TypeError),
@@ -110,6 +117,10 @@ def refused_buffers(group):
                 group.allgather(x)
         gathered = group.allgather(torch.arange(4).view(2, 2).T)
         assert gathered.tolist() == [[0, 2], [1, 3]] * 2
+        assert group.allgather(torch.empty(0)).shape == group.allgather(freed[:0]).shape == (0,)
+        original = torch.ones(2)
+        assert group.allreduce(original._lazy_clone()).tolist() == [2, 2]
+        assert original.tolist() == [1, 1]
 
 
 def aliases(group):

@@ -99,8 +99,6 @@ cdef int describe_by_attributes(object x, View* view) except -1:
     for d, (length, stride) in enumerate(zip(x.shape, x.stride())):
         view.shape[d] = length
         view.strides[d] = stride * itemsize(view.dtype)
-    if view.data == NULL and view.count():
-        raise TypeError("it has no memory")
     return 0
 
 
@@ -112,6 +110,8 @@ cdef int describe_publicly(object x, View* view) except -1:
             describe_dlpack(tensor, view[0])
         else:
             describe_by_attributes(x, view)
+        if lacks_memory(view[0], x.storage_offset()):
+            raise TypeError("it has no memory")
     except (RuntimeError, TypeError, BufferError) as error:
         raise TypeError(
             f"a {x.layout} tensor of {x.dtype} on {x.device} cannot be sent "
@@ -126,8 +126,13 @@ cdef int describe_publicly(object x, View* view) except -1:
     return 0
 
 
+cdef inline bint is_plain_tensor(object x) noexcept:
+    return type(x) is tensor_type or type(x) is parameter_type
+
+
 cdef inline int describe_tensor(object x, View* view) except -1:
-    if not describe_by_libtorch(x, view[0]):
+    # A subclass may refuse to be read, in its __torch_function__, as a lazy parameter does.
+    if not (is_plain_tensor(x) and describe_by_libtorch(x, view[0])):
         describe_publicly(x, view)
     view.kind = Kind.Tensor
     view.writable = True
@@ -184,7 +189,7 @@ cdef inline object describe(object x, View* view):
     """Fills `view`, and returns the object that keeps its memory alive."""
     if type(x) is ndarray:
         describe_array(<cnp.ndarray>x, view)
-    elif type(x) is tensor_type or type(x) is parameter_type:
+    elif is_plain_tensor(x):
         describe_tensor(x, view)
     elif x is not None:
         return describe_other(x, view)

@@ -83,7 +83,6 @@ cdef extern from "core/call.h" namespace "pgcore" nogil:
         size_t count()
         size_t bytes()
         void alias(const View&)
-        void make_contiguous()
 
     cdef cppclass Sizes:
         cbool given
@@ -122,14 +121,12 @@ cdef extern from "core/rules.h" namespace "pgcore" nogil:
 
     cdef cppclass Topology:
         int rank
-        int size
 
     cbool reduces(Collective)
     cbool has_root(Collective)
     cbool learns_shape(const Call&)
     cbool has_result(const Call&, int rank)
     void check_call(Call&, const Topology&) except +set_python_error
-    void check_output(const Call&, const Topology&, const View&) except +set_python_error
     void check_writable(const View&) except +set_python_error
     void result_shape(const Call&, const Topology&, View&) except +set_python_error
 
@@ -138,8 +135,7 @@ cdef extern from "dlpack_abi.h" namespace "pgcore::dlpack":
         kCuda
 
     cdef struct DLTensor "pgcore::dlpack::Tensor":
-        void* data
-        uint64_t byte_offset
+        pass
 
     cdef struct Managed:
         pass
@@ -159,6 +155,7 @@ cdef extern from "libtorch.h" namespace "pgcore::libtorch":
     cbool connect_libtorch "pgcore::libtorch::connect"(object sample, uintptr_t implementation)
     void disconnect_libtorch "pgcore::libtorch::disconnect"()
     cbool describe_by_libtorch "pgcore::libtorch::describe"(object tensor, View&)
+    cbool lacks_memory(const View&, int64_t storage_offset)
 
 cdef extern from "core/group.h" namespace "pgcore" nogil:
     const int64_t kAnyTag, kAnySource
@@ -199,8 +196,6 @@ cdef extern from "core/group.h" namespace "pgcore" nogil:
 
     cdef cppclass Health:
         const Bells& bells()
-        cbool broken()
-        cbool forked()
         void check() except +set_python_error
         void fail(const NativeError&, cbool tell_other_hosts)
         void note_departure(int rank, Fate, uint64_t calls, string farewell)

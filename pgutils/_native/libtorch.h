@@ -13,8 +13,13 @@ namespace pgcore::libtorch {
 bool connect(PyObject* sample, std::uintptr_t implementation);
 void disconnect();
 
-// As dlpack::describe. False if the short way is off, or this is no tensor that can be sent: the
-// long way then tells why.
+// As dlpack::describe, for a torch.Tensor. False if the short way is off, or the tensor cannot be
+// sent: the long way then tells why.
 bool describe(PyObject* tensor, View& view) noexcept;
+
+// A storage that is freed, or only stands for one, is at address 0. torch adds the offset anyway.
+inline bool lacks_memory(const View& view, std::int64_t storage_offset) {
+  return std::uintptr_t(view.data) == storage_offset * itemsize(view.dtype) && view.count();
+}
 
 }  // namespace pgcore::libtorch

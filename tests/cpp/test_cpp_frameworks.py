@@ -92,7 +92,10 @@ def _tensors(group, path):
     allreduce(matrix[:, 1])
     assert matrix.tolist() == [[1, 2, 1]] * 2
 
+    freed = torch.ones(4)[2:]
+    freed.untyped_storage().resize_(0)
     for bad, kind, words in [
+        (freed, TypeError, "has been freed"),
         (torch.ones(2, device="meta"), TypeError, "on the CPU or on CUDA"),
         (FakeTensorMode().from_tensor(torch.ones(2)), TypeError, "no plain memory"),
         (torch.ones(2).to_sparse(), TypeError, "sparse"),

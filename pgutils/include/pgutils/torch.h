@@ -65,6 +65,9 @@ struct Adapter<at::Tensor> {
             c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::Functionalize}))) {
       return "a fake, functional or subclassed tensor has no plain memory: pass an ordinary one";
     }
+    if (tensor.numel() && !tensor.storage().data()) {
+      return "the tensor's storage has been freed: pass one that has memory";
+    }
     if (tensor.is_conj() || tensor.is_neg()) {
       return "the tensor has its conjugate or negative bit set: pass resolve_conj().resolve_neg()";
     }
