@@ -17,7 +17,7 @@ struct Gil {
 // With the GIL: clears the Python exception, and returns a new reference to it, or null.
 PyObject* take_exception();
 
-// Only that thread runs signal handlers.
+// Python runs signal handlers on the main thread only.
 bool on_main_thread();
 // The Interrupt of Python callers: runs signal handlers, and keeps what one raises.
 bool check_signals();

@@ -33,6 +33,11 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return text;
 }
 
+std::vector<int> both_ends(int sender, int receiver) {
+  if (sender == receiver) return {sender};
+  return {std::min(sender, receiver), std::max(sender, receiver)};
+}
+
 std::vector<int> minority(const std::vector<std::vector<int>>& camps) {
   std::size_t largest = 0, ties = 0;
   for (const auto& camp : camps) largest = std::max(largest, camp.size());

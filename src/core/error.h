@@ -25,6 +25,9 @@ Error current_error();
 // "rank 2", or "ranks 0, 1, 4-9".
 std::string name_ranks(const std::vector<int>& ranks);
 
+// The two ends of a transfer, in order; one rank if they are the same.
+std::vector<int> both_ends(int sender, int receiver);
+
 // Those at fault when the ranks disagree, in order: all but the largest camp, or all in a tie.
 std::vector<int> minority(const std::vector<std::vector<int>>& camps);
 

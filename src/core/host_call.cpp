@@ -267,14 +267,12 @@ void HostCall::alltoallv() {
       if (length < 0) fail(ErrorKind::Backend, "rank ", sender, " sent a damaged size");
       longest = std::max(longest, length);
       if (expected < 0 || expected == length) continue;
-      std::vector<int> ranks{std::min(sender, receiver), std::max(sender, receiver)};
-      ranks.resize(sender == receiver ? 1 : 2);
       throw SettledError(
           Error(ErrorKind::Mismatch,
                 cat("ranks disagree on the sizes of call ", turn_.number, ", alltoallv\n  rank ",
                     sender, ": send_sizes[", receiver, "] is ", length, "\n  rank ", receiver,
                     ": recv_sizes[", sender, "] is ", expected, kStillUsable),
-                ranks));
+                both_ends(sender, receiver)));
     }
   }
   call_.sizes.of.resize(size);

@@ -26,7 +26,8 @@ class Queue {
   explicit Queue(std::function<void(QueuedCall&)> execute) : execute_(std::move(execute)) {}
 
   // `tick` is called now and then while earlier calls run. It cannot end the wait, since a ticket
-  // must be served, but it can break the group, which ends those calls.
+  // must be served, but it can break the group, which ends those calls. `lock`, if given, is
+  // released before any wait.
   void acquire(FunctionRef<void()> tick, CallersLock* lock) {
     const std::uint64_t ticket = next_.fetch_add(1);
     if (serving_.load() != ticket) {

@@ -183,12 +183,10 @@ bool Mailbox::refuse(Message& receiver, int source, std::int64_t tag, const View
     return false;
   }
   const int me = topology_.rank;
-  std::vector<int> ranks{std::min(source, me), std::max(source, me)};
-  ranks.resize(source == me ? 1 : 2);
   receiver.error = Error(ErrorKind::Mismatch,
                          cat("the message from rank ", source, " to rank ", me, " with tag ", tag,
                              " is ", why, "\nNothing was written, and it can still be received."),
-                         ranks);
+                         both_ends(source, me));
   complete(receiver);
   return true;
 }

@@ -37,9 +37,9 @@ void LocalRoute::allreduce(Turn& turn, const Reduction& reduction, const std::by
   if (algorithm == Algorithm::OneShot || bytes == 0)
     return oneshot(turn, reduction, in, out, bytes);
   const Transfer transfer = turn.call.transfer;
-  const bool in_place =
+  const bool try_shared =
       transfer == Transfer::Any ? bytes >= kSharedFrom && size_ > 2 : transfer != Transfer::Push;
-  if (in_place && size_ > 1) {
+  if (try_shared && size_ > 1) {
     const SharedBuffers::Found source = shared_.find(in, bytes);
     if (source.place.id && twoshot_shared(turn, reduction, in, out, bytes, source)) return;
   }

@@ -1,5 +1,5 @@
-// Collectives among the ranks of one host, in chunks of one slot. Ranks here are indexes on the
-// host.
+// Collectives among the ranks of one host, in chunks that fit a slot or a cell. Ranks here are
+// indexes on the host.
 #pragma once
 
 #include "core/route.h"
