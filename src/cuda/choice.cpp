@@ -16,17 +16,19 @@ bool moves(const Call& call) {
          call.what == Collective::AllToAll || call.what == Collective::Broadcast;
 }
 
+bool sums(const Call& call) {
+  return (call.what == Collective::AllReduce || call.what == Collective::ReduceScatter) &&
+         (call.op == ReduceOp::SUM || call.op == ReduceOp::AVG);
+}
+
 bool kernels_add(const Call& call) {
   const DType dtype = call.in.dtype;
-  return (call.what == Collective::AllReduce || call.what == Collective::ReduceScatter) &&
-         (call.op == ReduceOp::SUM || call.op == ReduceOp::AVG) &&
+  return sums(call) &&
          (dtype == DType::Float32 || dtype == DType::Float16 || dtype == DType::BFloat16);
 }
 
 bool nccl_adds(const Call& call) {
-  return (call.what == Collective::AllReduce || call.what == Collective::ReduceScatter) &&
-         (call.op == ReduceOp::SUM || call.op == ReduceOp::AVG) &&
-         (call.in.dtype == DType::Float64 || kernels_add(call));
+  return kernels_add(call) || (sums(call) && call.in.dtype == DType::Float64);
 }
 
 Choice choose_kernel(const Call& call, const Means& means) {

@@ -15,10 +15,6 @@ constexpr u32 kFirstEpoch = -200;
 constexpr u32 kOneShotGrain = 256, kTwoShotGrain = 512;
 constexpr u32 kLeastChunk = 1024, kMostChunk = 8192;
 
-Variant variant_of(Kernel kernel, const Call& call) {
-  return kernel == Kernel::Exchange ? Variant{} : Variant{call.in.dtype, call.fusion.active()};
-}
-
 // The bytes that an all-reduce may not be cut within.
 std::size_t unit_bytes(const Call& call) {
   return call.fusion.active() ? call.fusion.hidden * itemsize(call.in.dtype) : kPackBytes;
@@ -37,6 +33,11 @@ void fill(void* words, u32 value, std::size_t bytes) {
 }
 
 }  // namespace
+
+Variant variant(const Call& call) {
+  const bool adds = call.what == Collective::AllReduce || call.what == Collective::ReduceScatter;
+  return adds ? Variant{call.in.dtype, call.fusion.active()} : Variant{};
+}
 
 Launcher::Launcher(int rank, int size, const Hardware& hardware)
     : rank_(rank),
@@ -123,7 +124,7 @@ void Launcher::launch(Kernel kernel, const Call& call, u32 blocks, u32 threads, 
   LaunchAttribute dependent{LaunchAttribute::kProgrammaticSerialization, {1}};
   const bool early = hardware_.dependent_launch && (!call.mnnvl || call.mnnvl->dependent_launch);
   const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, 0, call.stream, &dependent, early};
-  const Function function = modules_[index(variant_of(kernel, call))].kernels[int(kernel)];
+  const Function function = modules_[index(variant(call))].kernels[int(kernel)];
   PG_CUDA(cuLaunchKernelEx, &config, function, &args, nullptr);
 }
 

@@ -23,6 +23,9 @@ struct Variant {
   bool fused = false;
 };
 
+// The module that a call's kernels are in.
+Variant variant(const Call& call);
+
 // What set-up found. Python owns the memory, and keeps it while any kernel can use it.
 struct Hardware {
   int device = kHost;

@@ -40,11 +40,6 @@ void check_not_capturing(const char* what, const View& view, void* stream) {
   if (Capture(stream)) refuse_capture(what, kStaged);
 }
 
-Variant variant(const Call& call) {
-  const bool adds = call.what == Collective::AllReduce || call.what == Collective::ReduceScatter;
-  return adds ? Variant{call.in.dtype, call.fusion.active()} : Variant{};
-}
-
 Routes::~Routes() {
   // A forked child has neither the thread nor the driver's state.
   if (health_.forked()) {

@@ -20,9 +20,6 @@ enum class Request {
   Epilogue,  // apply the call's fusion to its output, with no kernel of ours
 };
 
-// The module that a call's kernels are in.
-Variant variant(const Call& call);
-
 class Routes final : public DeviceRoutes {
  public:
   using Helper = std::function<void(Request, const Call&)>;
