@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-_LONGEST_NAP = 0.01
+_LONGEST_NAP = 0.02  # two threads that poll MPI this often take 1% of a core
 
 
 def nap(waited: float, spin: float = 0.0) -> None:

@@ -10,6 +10,9 @@ namespace {
 constexpr double kAwake = 1e-3;
 constexpr double kAwakeWhenCrowded = 2e-4;
 
+// Each pause that runs out costs gloo an exception, some 0.3 ms, so a long wait takes fewer.
+constexpr double kLongestPause = 0.2;
+
 // A yield to a busy process costs its whole time slice. So after one that took this long, waits do
 // without for a multiple of the time lost: they spin briefly if each rank has a core, and then
 // sleep.
@@ -32,8 +35,8 @@ class Watch {
   Watch(const Waiter& waiter, const Awaited& awaited) : waiter_(waiter), awaited_(awaited) {}
 
   double start() const { return start_; }
-  double seconds_left() const {
-    return std::clamp(start_ + waiter_.timeout - now(), 0.0, Waiter::kTick);
+  double seconds_left(double most = Waiter::kTick) const {
+    return std::clamp(start_ + waiter_.timeout - now(), 0.0, most);
   }
 
   // False at the deadline.
@@ -107,7 +110,8 @@ bool Waiter::block(const Awaited& awaited) const {
 bool Waiter::block(const Awaited& awaited, FunctionRef<void(double)> pause) const {
   Watch watch(*this, awaited);
   for (bool moved = false;;) {
-    pause(moved ? 0 : watch.seconds_left());
+    const double slice = std::clamp((now() - watch.start()) / 10, kTick, kLongestPause);
+    pause(moved ? 0 : watch.seconds_left(slice));
     if (awaited.ready()) return true;
     health.check();
     if (!watch.look()) return false;
