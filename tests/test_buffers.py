@@ -139,6 +139,13 @@ def aliases(group):
     x = torch.arange(400_000) + rank * 400_000
     expected = torch.arange(800_000).view(2, 2, -1)[:, rank].flatten()
     assert torch.equal(group.alltoall(x, out=x), expected)
+    memory = torch.zeros(2 * 20480 + 40, dtype=torch.uint8)
+    source = memory[:10001].copy_(torch.arange(10001) % 251 + rank)
+    for ahead in (0, 1, 31, 32):  # within a page: some are copied in steps
+        out = memory[20480 + ahead :][:20002].zero_()
+        assert group.allgather(source, out=out).tolist() == [
+            i % 251 + r for r in (0, 1) for i in range(10001)
+        ]
     large = torch.arange(4_500_001).short()  # written past the cache, at odd addresses
     assert torch.equal(group.allgather(large + rank), torch.cat([large, large + 1]))
     halves = group.alltoall(large[1:] + rank).view(2, -1)

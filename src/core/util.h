@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -23,9 +24,20 @@ constexpr std::size_t window(std::size_t total, std::size_t from, std::size_t mo
   return from < total ? std::min(total - from, most) : 0;
 }
 
+// Up to here memcpy moves vectors. Some way past it, it uses the processor's string instruction.
+inline constexpr std::size_t kShortCopy = 1 << 10;
+
 // memcpy for pointers that may be equal, or null when there is nothing to copy.
 inline void copy_bytes(void* to, const void* from, std::size_t bytes) {
-  if (bytes && to != from) std::memcpy(to, from, bytes);
+  if (!bytes || to == from) return;
+  // On AMD that instruction is 20 times slower if the target lies just after the source within a
+  // page, as it does for two arrays that were allocated one after the other.
+  const std::size_t ahead = (std::uintptr_t(to) - std::uintptr_t(from)) % 4096;
+  if (bytes <= kShortCopy || ahead == 0 || ahead >= 32) return void(std::memcpy(to, from, bytes));
+  for (std::size_t at = 0; at < bytes; at += kShortCopy) {
+    std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at,
+                window(bytes, at, kShortCopy));
+  }
 }
 
 template <class T>

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/util.h"
 
 namespace pgcore {
 
@@ -45,7 +46,7 @@ void copy_items(std::byte* to, std::int64_t to_step, const std::byte* from, std:
 
 void copy_row(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
               std::int64_t count, std::int64_t size) {
-  if (to_step == size && from_step == size) return void(std::memcpy(to, from, count * size));
+  if (to_step == size && from_step == size) return copy_bytes(to, from, count * size);
   switch (size) {
     case 1:
       return copy_items<1>(to, to_step, from, from_step, count);

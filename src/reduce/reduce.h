@@ -35,6 +35,9 @@ void residual_rms_norm(DType dtype, const Fusion& fusion, const std::byte* sum, 
 // written past the caches, which saves reading its lines, and suits a result too large for them.
 void relay(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes);
 
+// About how much cache each of that many busy cores has that is much faster than memory.
+std::size_t fast_cache_bytes(int cores);
+
 // "avx512", "avx2" or "portable": the best that this processor runs.
 const char* simd_level();
 

@@ -5,10 +5,7 @@ namespace pgcore {
 
 namespace {
 
-// An input and a result this large together do not stay in a core's own caches, so the result is
-// written past them.
-constexpr std::size_t kStreamFrom = 2 << 20;
-
+// `stream` is for an input and a result too large together to stay in the cache.
 void copy_out(std::byte* to, const std::byte* from, std::size_t bytes, bool stream) {
   if (!stream || to == from) return copy_bytes(to, from, bytes);
   relay(to, const_cast<std::byte*>(from), nullptr, bytes);
@@ -18,7 +15,7 @@ void copy_out(std::byte* to, const std::byte* from, std::size_t bytes, bool stre
 
 void LocalRoute::allgatherv(Turn& turn, const std::byte* in, std::byte* out, Parts parts) {
   const std::size_t longest = parts.longest(size_), chunk = shown_bytes();
-  const bool stream = parts.bytes(me_) + parts.start(size_) >= kStreamFrom;
+  const bool stream = parts.bytes(me_) + parts.start(size_) >= cache_bytes_;
   std::size_t done = 0;
   do {
     show(turn, in + done, window(parts.bytes(me_), done, chunk));
@@ -38,7 +35,7 @@ void LocalRoute::alltoallv(Turn& turn, const std::byte* in, std::byte* out, Traf
   std::size_t touched = 0;
   for (int rank = 0; rank < size_; ++rank)
     touched += traffic.bytes(me_, rank) + traffic.bytes(rank, me_);
-  const bool stream = touched >= kStreamFrom && in != out;
+  const bool stream = touched >= cache_bytes_ && in != out;
   const std::byte* from = in;
   for (int rank = 0; rank < size_; from += traffic.bytes(me_, rank++)) {
     if (rank != me_)

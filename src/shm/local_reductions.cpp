@@ -21,10 +21,9 @@ constexpr std::size_t kBlock = 8 << 10;
 // Copies `via` to `to`, and then `from` to `via`, in steps so short that their cache misses
 // overlap.
 void empty_and_refill(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes) {
-  constexpr std::size_t kStep = 1 << 10;
-  for (std::size_t at = 0; at < bytes; at += kStep) {
-    std::memcpy(to + at, via + at, window(bytes, at, kStep));
-    std::memcpy(via + at, from + at, window(bytes, at, kStep));
+  for (std::size_t at = 0; at < bytes; at += kShortCopy) {
+    std::memcpy(to + at, via + at, window(bytes, at, kShortCopy));
+    std::memcpy(via + at, from + at, window(bytes, at, kShortCopy));
   }
 }
 
@@ -101,7 +100,7 @@ bool LocalRoute::twoshot(Turn& turn, const Reduction& reduction, const std::byte
         reduce(reduction, sources, size_, block >> shift, result, team_.cell(1 - me_) + done);
       } else {
         reduce(reduction, sources, size_, block >> shift, result);
-        for_each_peer([&](int rank) { std::memcpy(team_.cell(rank) + done, result, block); });
+        for_each_peer([&](int rank) { copy_bytes(team_.cell(rank) + done, result, block); });
       }
     }
     meet(turn, 0);

@@ -15,7 +15,8 @@ class LocalRoute final : public Route {
         oneshot_max_(oneshot_max),
         size_(team.size()),
         me_(team.index()),
-        piece_(cell_bytes(size_)) {}
+        piece_(cell_bytes(size_)),
+        cache_bytes_(fast_cache_bytes(size_)) {}
 
   std::size_t capacity() const override { return kSlotBytes; }
   std::byte* outbox(std::size_t bytes) override { return team_.outbox(bytes); }
@@ -72,6 +73,7 @@ class LocalRoute final : public Route {
   const std::size_t oneshot_max_;
   const int size_, me_;
   const std::size_t piece_;  // the most that goes to one peer in a round
+  const std::size_t cache_bytes_;
 };
 
 }  // namespace pgcore
