@@ -11,6 +11,7 @@ import pytest
 from pgutils._bench.case import COLLECTIVES
 from pgutils._bench.report import Report, Result
 from pgutils._cli import main
+from pgutils._launch import launch
 
 TABLES = Path(__file__).parent.parent / "benchmarks" / "tables.py"
 QUICK = ["-n", "2", "--batches", "3"]
@@ -150,6 +151,13 @@ def test_each_table_is_measured(table, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("### ")
     assert "failed" not in done.stdout
+
+
+@pytest.mark.slow
+def test_rewritten_inputs_are_measured(capfd):
+    assert launch([sys.executable, str(TABLES.with_name("rewritten.py"))], 2, "mpi") == 0
+    lines = capfd.readouterr().out.splitlines()
+    assert len(lines) == 7 and all(float(line.split()[-1]) > 0 for line in lines[1:])
 
 
 @pytest.mark.gpu
