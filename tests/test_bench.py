@@ -77,6 +77,14 @@ def test_a_stored_run_prints_the_same_and_plots(everything, capsys):
     assert all(word in picture for word in ("pgutils/shared", "mpi", "gloo", "12 KiB", "barrier"))
 
 
+def test_format_1_opens_whole(capsys):
+    path = Path(__file__).with_name("bench_format_1.json")
+    assert json.loads(Report.load(path).to_json()) == json.loads(path.read_text())
+    assert main(["bench", "--from", str(path)]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[0] != "#"]
+    assert [(row[5], row[-1]) for row in rows] == [("7.46", "pgutils"), ("14.69", "symm")]
+
+
 def test_a_missing_peer_fails_the_run_but_not_the_rest():
     done = python("-m", "pgutils", "bench", "-b8", "-e40", "-f2", "--against=mpi", *QUICK, "-J")
     results = json.loads(done.stdout)["results"]
