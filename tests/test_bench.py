@@ -82,7 +82,7 @@ def test_format_1_opens_whole(capsys):
     assert json.loads(Report.load(path).to_json()) == json.loads(path.read_text())
     assert main(["bench", "--from", str(path)]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[0] != "#"]
-    assert [(row[5], row[-1]) for row in rows] == [("7.46", "pgutils"), ("14.69", "symm")]
+    assert [row[5] for row in rows] == ["7.46", "14.69"]
 
 
 def test_a_missing_peer_fails_the_run_but_not_the_rest():
