@@ -23,7 +23,9 @@ PGCORE_INLINE FloatPair operator*(FloatPair a, float b) { return {a.even * b, a.
 
 // The value of a vector's element, counted as in memory.
 PGCORE_INLINE float element(Floats x, std::size_t i) { return x[i]; }
-PGCORE_INLINE float element(FloatPair x, std::size_t i) { return (i % 2 ? x.odd : x.even)[i / 2]; }
+PGCORE_INLINE float element(FloatPair x, std::size_t i) {
+  return i % 2 ? x.odd[i / 2] : x.even[i / 2];
+}
 
 // The end of a row, followed by zeros, which change no sum.
 struct Padded {
