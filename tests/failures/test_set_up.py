@@ -258,8 +258,7 @@ def test_the_store_for_nccl_on_one_host_listens_on_loopback_only(pool):
 
         store = nccl._new_store(world, timedelta(seconds=60))
         store.set(str(world.rank), "here")
-        world.barrier()
-        present = store.check([str(rank) for rank in range(world.size)])
+        present = [store.get(str(rank)) for rank in range(world.size)] == [b"here"] * world.size
         tables = [path.read_text() for path in Path("/proc/self/net").glob("tcp*")]
         addresses = re.findall(rf"(\w+):{store.port:04X} 0+:0000 0A", "".join(tables))
         world.barrier()
