@@ -59,6 +59,8 @@ void Health::record(const Error& cause, bool tell_other_hosts) {
                                ? cat(cause.what(), last_calls())
                                : cat(cause.what(), "\nGroup \"", name_,
                                      "\" is broken, and raises this error from now on.");
+  ++recording_;
+  const Finally recorded([&] { --recording_; });
   if (!state_.phase.compare_exchange_strong(sound, GroupState::kBreaking)) return;
   state_.kind = std::uint32_t(cause.kind);
   state_.rank_count = std::min(cause.ranks.size(), std::size(state_.ranks));
@@ -140,6 +142,11 @@ void Health::close(const std::string& farewell) {
 }
 
 void Health::depart() {
+  // Another thread may still be telling the other hosts why the group broke, and the goodbye must
+  // not overtake that. The wait is bounded, since a signal handler may close on that very thread.
+  for (const double end = now() + 1; recording_ && now() < end;) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
   store_text(self_.farewell, farewell_);
   self_.fate = std::uint32_t(farewell_.empty() ? Fate::Closed : Fate::Crashed);
   bells_.wake_all();

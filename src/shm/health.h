@@ -106,7 +106,8 @@ class Health {
   const Bells bells_;
   const std::uint64_t process_ = this_process();
   std::atomic<bool> closed_{false};
-  std::string farewell_;  // written before `closed_`
+  std::atomic<int> recording_{0};  // threads in record()
+  std::string farewell_;           // written before `closed_`
 
   mutable std::mutex mutex_;
   std::map<int, Departure> departures_;  // of ranks on other hosts

@@ -2,6 +2,8 @@
 
 import os
 import re
+import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -49,6 +51,21 @@ def test_only_one_copy_for_each_host_goes_to_the_backend(pool, hosts):
         leads = hosts.index(hosts[r]) == r
         assert used == leads
         assert copies == pytest.approx(int(leads), abs=0.01)
+
+
+@pytest.mark.parametrize("backend", ["c10d", "mpi"])
+def test_the_cause_reaches_other_hosts_before_the_goodbye(pool, backend):
+    """One thread breaks the group, and is slow to say so. Another sees it broken, and closes."""
+
+    def rank(group):
+        if group.rank == 0:
+            report = group._link.report
+            group._link.report = lambda *cause: (time.sleep(0.2), report(*cause))
+            threading.Timer(0.05, group.abort, ["out of paper"]).start()
+        return attempt(group.recv, src=1 - group.rank)
+
+    for error in run_on(pool, Route(backend, "ab"), rank):
+        assert is_error(error, pgutils.PeerError, [0]) and "out of paper" in str(error)
 
 
 def join_network(notes, hosts):
