@@ -158,7 +158,8 @@ class Group(core.Group):
     def empty(self, shape: Any, dtype: Any, device: Any = "cpu") -> Any:
         """Collective. A tensor, or an array for a numpy dtype, that the peers have mapped.
 
-        On one host, a large all-reduce of it needs no staging copy. It outlives the group.
+        Among three or more ranks on one host, a large all-reduce of it needs no staging copy on
+        the CPU. It outlives the group.
         """
         return _shared.empty(self, shape, dtype, device)
 
