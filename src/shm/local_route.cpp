@@ -14,25 +14,25 @@ constexpr std::initializer_list<Passage> kBySlotsOrCells{Passage::Slots, Passage
 
 template <class F>
 void LocalRoute::run(ActiveCall& active, const Job& job, const F& body) {
-  planner_.run(active, job, [&](const Plan& plan) {
-    tracks_.run(active, plan.tracks, job.length, [&](Track& track, Strip strip) {
-      strip.in_short_pieces = plan.in_short_pieces;
-      body(plan, track, strip);
+  selector_.run(active, job, [&](const Scheme& scheme) {
+    tracks_.run(active, scheme.tracks, job.length, [&](Track& track, Strip strip) {
+      strip.in_short_pieces = scheme.in_short_pieces;
+      body(scheme, track, strip);
     });
   });
 }
 
 void LocalRoute::move_trades(ActiveCall& active, const Job& job, Tracks::Body by_slots) {
   std::atomic<bool> refused{false};
-  run(active, job, [&](const Plan& plan, Track& track, Strip strip) {
-    if (plan.way == Passage::Slots) return by_slots(track, strip);
-    if (plan.way == Passage::Direct) {
-      if (track.exchange_direct(active, strip, trades_.data(), plan.inputs)) return;
+  run(active, job, [&](const Scheme& scheme, Track& track, Strip strip) {
+    if (scheme.way == Passage::Slots) return by_slots(track, strip);
+    if (scheme.way == Passage::Direct) {
+      if (track.exchange_direct(active, strip, trades_.data(), scheme.inputs)) return;
       refused = true;
     }
     track.exchange(active, strip, trades_.data());
   });
-  if (refused) planner_.give_up_on_kernel();
+  if (refused) selector_.give_up_on_kernel();
 }
 
 void LocalRoute::allgatherv(ActiveCall& active, const std::byte* in, std::byte* out, Parts parts) {
@@ -40,7 +40,7 @@ void LocalRoute::allgatherv(ActiveCall& active, const std::byte* in, std::byte* 
   const auto by_slots = [&](Track& track, Strip strip) {
     track.allgather(active, strip, in, out, parts);
   };
-  if (total < Planner::kLeastBytes) return by_slots(tracks_.first(), {0, longest});
+  if (total < Selector::kLeastBytes) return by_slots(tracks_.first(), {0, longest});
   const std::size_t own = parts.bytes(me_);
   for (int rank = 0; rank < size_; ++rank) {
     trades_[rank] = {in, own, out ? out + parts.start(rank) : nullptr, out ? parts.bytes(rank) : 0};
@@ -64,7 +64,7 @@ void LocalRoute::alltoallv(ActiveCall& active, const std::byte* in, std::byte* o
     got += trades_[rank].got;
   }
   const std::size_t longest = traffic.longest;
-  if (longest * size_ < Planner::kLeastBytes) {
+  if (longest * size_ < Selector::kLeastBytes) {
     return tracks_.first().exchange(active, {0, longest}, trades_.data());
   }
   const Collective what = active.call.what;
@@ -106,29 +106,29 @@ void LocalRoute::longer_allreduce(ActiveCall& active, const Reduction& reduction
   Direct direct = size_ > 2 ? Direct::Mapped : Direct::Never;
   if (transfer != Transfer::Any) direct = Direct::MappedAlways;
   if (transfer == Transfer::Push || is_oneshot(bytes)) direct = Direct::Never;
-  if (bytes < Planner::kLeastBytes && direct != Direct::MappedAlways) {
+  if (bytes < Selector::kLeastBytes && direct != Direct::MappedAlways) {
     return staged(tracks_.first(), {0, bytes});
   }
   const Collective kind =
       active.call.what == Collective::Reduce ? Collective::Reduce : Collective::AllReduce;
   const Job job{kind, bytes, bytes, kByCells, direct, in, bytes, out};
-  run(active, job, [&](const Plan& plan, Track& track, Strip strip) {
-    if (plan.way != Passage::Direct) return staged(track, strip);
-    track.twoshot_direct(active, strip, reduction, plan.inputs, plan.outputs, out);
+  run(active, job, [&](const Scheme& scheme, Track& track, Strip strip) {
+    if (scheme.way != Passage::Direct) return staged(track, strip);
+    track.twoshot_direct(active, strip, reduction, scheme.inputs, scheme.outputs, out);
   });
 }
 
 void LocalRoute::reduce_scatter(ActiveCall& active, const Reduction& reduction, const std::byte* in,
                                 std::byte* out, Parts parts) {
   const std::size_t longest = parts.longest(size_), total = parts.start(size_);
-  if (total < Planner::kLeastBytes) {
+  if (total < Selector::kLeastBytes) {
     return tracks_.first().reduce_scatter(active, {0, longest}, reduction, in, out, parts);
   }
   const Job job{Collective::ReduceScatter, total, longest, kByCells, Direct::Mapped, in, total};
-  run(active, job, [&](const Plan& plan, Track& track, Strip strip) {
-    if (plan.way != Passage::Direct)
+  run(active, job, [&](const Scheme& scheme, Track& track, Strip strip) {
+    if (scheme.way != Passage::Direct)
       return track.reduce_scatter(active, strip, reduction, in, out, parts);
-    track.reduce_scatter_direct(active, strip, reduction, plan.inputs, out, parts);
+    track.reduce_scatter_direct(active, strip, reduction, scheme.inputs, out, parts);
   });
 }
 

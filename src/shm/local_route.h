@@ -1,8 +1,8 @@
 // Collectives among the ranks of one host. A small one runs on the first track at once; a large one
-// gets a plan. Ranks here are indexes on the host.
+// gets a scheme. Ranks here are indexes on the host.
 #pragma once
 
-#include "shm/planner.h"
+#include "shm/selector.h"
 
 namespace pgcore {
 
@@ -14,7 +14,7 @@ class LocalRoute final : public Route {
         size_(rounds.size()),
         me_(rounds.index()),
         tracks_(rounds),
-        planner_(rounds, tracks_.first(), shared),
+        selector_(rounds, tracks_.first(), shared),
         trades_(size_) {}
 
   std::size_t capacity() const override { return kSlotBytes; }
@@ -37,7 +37,7 @@ class LocalRoute final : public Route {
  private:
   [[gnu::noinline]] void longer_allreduce(ActiveCall& active, const Reduction& reduction,
                                           const std::byte* in, std::byte* out, std::size_t bytes);
-  // Plans a job, and runs `body(plan, track, strip)` on each of its tracks.
+  // Chooses a scheme for a job, and runs `body(scheme, track, strip)` on each of its tracks.
   template <class F>
   void run(ActiveCall& active, const Job& job, const F& body);
   // The same for a job of `trades_`. `by_slots` serves Passage::Slots.
@@ -47,7 +47,7 @@ class LocalRoute final : public Route {
   const std::size_t oneshot_max_;
   const int size_, me_;
   Tracks tracks_;
-  Planner planner_;
+  Selector selector_;
   std::vector<Trade> trades_;
 };
 

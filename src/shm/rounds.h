@@ -3,9 +3,10 @@
 // Slots alternate. A rank can start round n + 2, and so overwrite its slot of round n, only after
 // every peer has started round n + 1, and so has finished reading round n.
 //
-// Data for one peer goes through a cell instead. Each pair of ranks has two, and they swap them at
-// every round: a rank writes the cell that it has just read. Those lines are already in its cache,
-// so each crosses between cores once for a message, where a slot's cross twice.
+// Data for one peer goes through a cell instead. Each pair of ranks has two, and each rank holds
+// one. They swap them after a round for which they filled them, so a rank next writes the cell that
+// it has just read. Those lines are already in its cache, so each crosses between cores once for a
+// message, where a slot's cross twice. A swap of empty cells would undo that.
 #pragma once
 
 #include "sync/active_call.h"
@@ -61,10 +62,16 @@ class Rounds {
   // The same, if it is known to be at most Slot::kInline bytes.
   const std::byte* incoming_inline(int index) const { return slots_[round_ & 1][index].small; }
 
-  // Holds what that rank wrote for the last round, and takes what it gets in the next.
+  // Holds what that rank wrote before the last swap, and takes what it gets at the next.
   std::byte* cell(int index) const {
-    return cells_ + (round_ & 1 ? index * size_ + index_ : index_ * size_ + index) * cell_stride_;
+    return cells_ + (swapped_ ? index * size_ + index_ : index_ * size_ + index) * cell_stride_;
   }
+  // All ranks call it, straight after a round on which they agreed.
+  void swap_cells() { swapped_ = !swapped_; }
+
+  // Room for kSlotBytes beside a round that posts at most Slot::kInline, and what a rank put there.
+  std::byte* outgoing_bulk() const { return slots_[~round_ & 1][index_].bulk; }
+  const std::byte* incoming_bulk(int index) const { return slots_[round_ & 1][index].bulk; }
 
   // A helper thread leaves the deadline, the peers and signals to the caller's: see Tracks.
   void set_on_helper(bool on_helper) { on_helper_ = on_helper; }
@@ -105,7 +112,7 @@ class Rounds {
   const Segment& segment_;
   const Topology& topology_;
   const int size_, index_;
-  bool on_helper_ = false;
+  bool on_helper_ = false, swapped_ = false;
   std::uint32_t posted_ = 0;
   std::uint32_t round_ = 0;  // compared only for equality, so it may wrap
 };

@@ -42,7 +42,8 @@ class Route {
   virtual void meet(ActiveCall& active, std::size_t bytes) = 0;
   virtual const std::byte* incoming(int rank) const = 0;
 
-  // If all ranks share memory: their rounds, whose cells can be filled before a meet().
+  // If all ranks share memory: their rounds, whose cells can be filled before a meet(), and
+  // swapped after it.
   virtual Rounds* cells() { return nullptr; }
 
   // In these two, a rank that wants no result passes a null `out`.

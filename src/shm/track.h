@@ -88,13 +88,15 @@ class Track {
     for (int rank = 0; rank < me_; ++rank) visit(rank);
   }
 
-  // A step in which each rank shows all peers the same bytes, at most shown_bytes().
+  // A step in which each rank shows all peers the same bytes. `longest` is at least any rank's,
+  // the same on all, and at most shown_bytes().
   std::size_t shown_bytes() const { return size_ == 2 ? piece_ : kSlotBytes; }
-  void show(ActiveCall& active, const std::byte* data, std::size_t bytes) {
+  void show(ActiveCall& active, const std::byte* data, std::size_t bytes, std::size_t longest) {
     if (size_ == 1) bytes = 0;
     const bool by_cell = size_ == 2 && bytes > Slot::kInline;
     copy_bytes(by_cell ? rounds_.cell(1 - me_) : rounds_.outgoing(bytes), data, bytes);
     meet(active, by_cell ? 0 : bytes);
+    if (size_ == 2 && longest > Slot::kInline) rounds_.swap_cells();
   }
   const std::byte* shown(int rank, std::size_t bytes) const {
     return size_ == 2 && bytes > Slot::kInline ? rounds_.cell(rank) : rounds_.incoming(rank);
@@ -102,6 +104,10 @@ class Track {
 
   // A step in which each rank gives each peer up to `piece` bytes. Tiny ones ride with the flag.
   bool rides_inline(std::size_t piece) const { return piece * size_ <= Slot::kInline; }
+  void trade(ActiveCall& active, std::size_t piece) {
+    meet(active, 0);
+    if (!rides_inline(piece)) rounds_.swap_cells();
+  }
   std::byte* to_peer(int rank, std::size_t piece) {
     return rides_inline(piece) ? rounds_.outgoing(0) + rank * piece : rounds_.cell(rank);
   }

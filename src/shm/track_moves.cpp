@@ -12,7 +12,7 @@ void Track::allgather(ActiveCall& active, Strip strip, const std::byte* in, std:
   std::size_t at = strip.begin;
   do {
     const std::size_t own = strip.of(parts.bytes(me_), at, chunk);
-    show(active, in + at, own);
+    show(active, in + at, own, window(strip.end, at, chunk));
     if (out) {
       copy_out(out + parts.start(me_) + at, in + at, own, stream);
       for_each_peer([&](int rank) {
@@ -49,7 +49,7 @@ void Track::exchange(ActiveCall& active, Strip strip, const Trade* trades) {
   });
   do {
     const std::size_t next = at + piece;
-    meet(active, 0);
+    trade(active, piece);
     for_each_peer([&](int rank) {
       // Only a cell is ever refilled: pieces that ride with the flag take one round.
       const auto [from, sent, to, got] = trades[rank];

@@ -27,7 +27,7 @@ void Track::oneshot(ActiveCall& active, Strip strip, const Reduction& reduction,
   std::size_t at = strip.begin;
   do {
     const std::size_t chunk = std::min(strip.end - at, shown_bytes());
-    show(active, in + at, chunk);
+    show(active, in + at, chunk, chunk);
     if (out && chunk) {
       for (int rank = 0; rank < size_; ++rank) sources[rank] = shown(rank, chunk);
       sources[me_] = in + at;
@@ -56,6 +56,7 @@ void Track::twoshot(ActiveCall& active, Strip strip, const Reduction& reduction,
   for_each_peer([&](int rank) { offer(rank, rank); });
   for (; at < strip.end; at += piece * size_) {
     meet(active, !out);  // a length of 1 says that this rank wants no result
+    rounds_.swap_cells();
     const std::size_t most = size_ <= 2 && out ? piece : kBlock;
     for (std::size_t done = 0; done < length(me_); done += most) {
       const std::size_t block = window(length(me_), done, most);
@@ -73,6 +74,7 @@ void Track::twoshot(ActiveCall& active, Strip strip, const Reduction& reduction,
       }
     }
     meet(active, 0);
+    rounds_.swap_cells();
     for_each_peer([&](int rank) {
       if (!out) return offer(rank, rank + size_);
       std::byte *const to = out + start(rank), *const cell = rounds_.cell(rank);
@@ -93,7 +95,7 @@ void Track::reduce_scatter(ActiveCall& active, Strip strip, const Reduction& red
       copy_bytes(to_peer(rank, piece), in + parts.start(rank) + at,
                  strip.of(parts.bytes(rank), at, piece));
     });
-    meet(active, 0);
+    trade(active, piece);
     if (const std::size_t mine = strip.of(parts.bytes(me_), at, piece)) {
       for (int rank = 0; rank < size_; ++rank) sources[rank] = from_peer(rank, piece);
       sources[me_] = in + parts.start(me_) + at;

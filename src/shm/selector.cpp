@@ -1,4 +1,4 @@
-#include "shm/planner.h"
+#include "shm/selector.h"
 
 #include "base/threads.h"
 
@@ -10,7 +10,7 @@ namespace {
 constexpr std::size_t kDirectFromLength = 32 << 10;
 // From about here the opening round is next to free, and threads and long pieces always gain.
 constexpr std::size_t kMediumBytes = 1 << 20;
-// A plan that needs no opening round is followed this often, before the ranks look again.
+// A scheme that needs no opening round is followed this often, before the ranks look again.
 constexpr int kStandingCalls = 32;
 
 // What a rank posts in the opening round.
@@ -20,20 +20,21 @@ struct Offer {
   std::uint8_t threads;  // for this call
   bool has_threads, overwrites_input;
 };
+static_assert(sizeof(Offer) <= Slot::kInline);
 
 }  // namespace
 
 template <class T>
-void Planner::post(ActiveCall& active, const T& value) {
+void Selector::post(ActiveCall& active, const T& value) {
   std::memcpy(rounds_.outgoing(sizeof value), &value, sizeof value);
   track_.meet(active, sizeof value);
 }
 
-void Planner::run(ActiveCall& active, const Job& job, FunctionRef<void(const Plan&)> execute) {
+void Selector::run(ActiveCall& active, const Job& job, FunctionRef<void(const Scheme&)> execute) {
   if (job.direct == Job::Direct::MappedAlways) {
     Opening opening = open(active, job);
-    if (opening.reach == Reach::Mapped) opening.plan.way = Passage::Direct;
-    return execute(opening.plan);
+    if (opening.reach == Reach::Mapped) opening.scheme.way = Passage::Direct;
+    return execute(opening.scheme);
   }
   Record& record = records_[{job.kind, 63 - __builtin_clzll(job.bytes)}];
   if (record.standing_calls > 0 && !record.last->running()) {
@@ -44,42 +45,42 @@ void Planner::run(ActiveCall& active, const Job& job, FunctionRef<void(const Pla
   }
 
   const Opening opening = open(active, job);
-  Plan plans[Trial::kMostWays];
-  const int count = list_plans(job, opening, plans);
-  const auto key = std::tuple(opening.plan.tracks > 1, opening.reach, count);
+  Scheme schemes[Trial::kMostWays];
+  const int count = list_schemes(job, opening, schemes);
+  const auto key = std::tuple(opening.scheme.tracks > 1, opening.reach, count);
   Trial& trial = record.trials.try_emplace(key, count).first->second;
   const bool trying = trial.running();
-  const Plan& plan = plans[trial.way()];
+  const Scheme& scheme = schemes[trial.way()];
   const double start = trying ? now() : 0;
-  execute(plan);
+  execute(scheme);
   if (trial.count(trying ? (now() - start) / job.bytes : 0)) conclude(active, trial);
 
-  const bool threads_paused = opening.all_have_threads && opening.plan.tracks == 1;
-  const bool may_stand = !trying && !threads_paused && plan.tracks == 1 &&
-                         plan.way != Passage::Direct && job.bytes < kMediumBytes;
+  const bool threads_paused = opening.all_have_threads && opening.scheme.tracks == 1;
+  const bool may_stand = !trying && !threads_paused && scheme.tracks == 1 &&
+                         scheme.way != Passage::Direct && job.bytes < kMediumBytes;
   record.last = &trial;
-  record.standing = plan;
+  record.standing = scheme;
   record.standing_calls = may_stand ? kStandingCalls : 0;
 }
 
-int Planner::list_plans(const Job& job, const Opening& opening, Plan* plans) {
+int Selector::list_schemes(const Job& job, const Opening& opening, Scheme* schemes) {
   int count = 0;
-  const auto add = [&](Passage way) -> Plan& {
-    plans[count] = opening.plan;
-    plans[count].way = way;
-    return plans[count++];
+  const auto add = [&](Passage way) -> Scheme& {
+    schemes[count] = opening.scheme;
+    schemes[count].way = way;
+    return schemes[count++];
   };
   for (Passage way : job.staged) add(way);
   if (opening.reach != Reach::None) add(Passage::Direct);
-  if (opening.plan.tracks > 1) {
-    if (job.bytes < kMediumBytes / 2) add(plans[0].way).tracks = 1;
+  if (opening.scheme.tracks > 1) {
+    if (job.bytes < kMediumBytes / 2) add(schemes[0].way).tracks = 1;
   } else if (job.bytes < 2 * kMediumBytes) {
-    add(plans[0].way).in_short_pieces = true;
+    add(schemes[0].way).in_short_pieces = true;
   }
   return count;
 }
 
-Planner::Opening Planner::open(ActiveCall& active, const Job& job) {
+Selector::Opening Selector::open(ActiveCall& active, const Job& job) {
   const int size = rounds_.size(), me = rounds_.index();
   const bool direct = size > 1 && job.direct != Job::Direct::Never &&
                       (job.length >= kDirectFromLength || job.direct == Job::Direct::MappedAlways);
@@ -89,7 +90,7 @@ Planner::Opening Planner::open(ActiveCall& active, const Job& job) {
     if (job.out) out = job.out == job.in ? in : shared_.find(job.out, job.in_bytes);
     for (int rank = 0; job.trades && rank < size; ++rank) {
       const std::size_t skipped = job.trades[rank].from - job.in;
-      std::memcpy(rounds_.cell(rank), &skipped, sizeof skipped);
+      std::memcpy(rounds_.outgoing_bulk() + rank * sizeof skipped, &skipped, sizeof skipped);
     }
   }
   const int threads = threads_for(job.bytes);
@@ -102,14 +103,14 @@ Planner::Opening Planner::open(ActiveCall& active, const Job& job) {
   post(active, own);
 
   Opening opening;
-  Plan& plan = opening.plan;
-  plan.tracks = std::clamp<std::size_t>(job.length / Tracks::kUnit, 1, threads);
+  Scheme& scheme = opening.scheme;
+  scheme.tracks = std::clamp<std::size_t>(job.length / Tracks::kUnit, 1, threads);
   opening.all_have_threads = true;
   bool intact = true;
   bool inputs_mapped = in.place.id != 0, outputs_mapped = out.place.id != 0;
   for (int rank = 0; rank < size; ++rank) {
     const Offer offer = rank == me ? own : posted<Offer>(rank);
-    plan.tracks = std::min<int>(plan.tracks, offer.threads);
+    scheme.tracks = std::min<int>(scheme.tracks, offer.threads);
     opening.all_have_threads &= offer.has_threads;
     intact &= !offer.overwrites_input;
     inputs_mapped &= offer.in.id == in.place.id;
@@ -119,12 +120,13 @@ Planner::Opening Planner::open(ActiveCall& active, const Job& job) {
 
   for (int rank = 0; rank < size; ++rank) {
     const Offer offer = rank == me ? own : posted<Offer>(rank);
-    const std::size_t skipped = job.trades ? load_bytes<std::size_t>(rounds_.cell(rank)) : 0;
+    const std::byte* const noted = rounds_.incoming_bulk(rank) + me * sizeof(std::size_t);
+    const std::size_t skipped = job.trades ? load_bytes<std::size_t>(noted) : 0;
     inputs_[rank] = {(inputs_mapped ? in.at(rank, offer.in) : offer.address) + skipped, 0};
     if (outputs_mapped) outputs_[rank] = {out.at(rank, offer.out), 0};
   }
-  plan.inputs = inputs_.data();
-  plan.outputs = outputs_mapped ? outputs_.data() : nullptr;
+  scheme.inputs = inputs_.data();
+  scheme.outputs = outputs_mapped ? outputs_.data() : nullptr;
   if (inputs_mapped) {
     opening.reach = Reach::Mapped;
   } else if (job.direct == Job::Direct::Anywhere && kernel_reads(active)) {
@@ -135,7 +137,7 @@ Planner::Opening Planner::open(ActiveCall& active, const Job& job) {
 }
 
 // Whether every rank can read every other. The first call finds out.
-bool Planner::kernel_reads(ActiveCall& active) {
+bool Selector::kernel_reads(ActiveCall& active) {
   if (kernel_reads_) return *kernel_reads_;
   post(active, ProcessCard::own());
   bool readable = true;
@@ -149,7 +151,7 @@ bool Planner::kernel_reads(ActiveCall& active) {
   return *(kernel_reads_ = readable);
 }
 
-void Planner::conclude(ActiveCall& active, Trial& trial) {
+void Selector::conclude(ActiveCall& active, Trial& trial) {
   Trial::Costs slowest = trial.costs();
   post(active, slowest);
   for (int rank = 0; rank < rounds_.size(); ++rank) {

@@ -32,7 +32,7 @@ struct Job {
   bool overwrites_input = false;
 };
 
-struct Plan {
+struct Scheme {
   int tracks = 1;
   Passage way = Passage::Cells;
   bool in_short_pieces = false;
@@ -41,20 +41,20 @@ struct Plan {
   const PeerBuffer *inputs = nullptr, *outputs = nullptr;
 };
 
-class Planner {
+class Selector {
  public:
-  // Smaller calls need no plan: they are staged, by one thread.
+  // Smaller calls need no scheme: they are staged, by one thread.
   static constexpr std::size_t kLeastBytes = 32 << 10;
 
-  Planner(Rounds& rounds, Track& track, const SharedBuffers& shared)
+  Selector(Rounds& rounds, Track& track, const SharedBuffers& shared)
       : rounds_(rounds),
         track_(track),
         shared_(shared),
         inputs_(rounds.size()),
         outputs_(inputs_) {}
 
-  // Collective. Makes a plan, and has `execute` carry it out.
-  void run(ActiveCall& active, const Job& job, FunctionRef<void(const Plan&)> execute);
+  // Collective. Makes a scheme, and has `execute` carry it out.
+  void run(ActiveCall& active, const Job& job, FunctionRef<void(const Scheme&)> execute);
   // After a read that the kernel refused. All ranks call it.
   void give_up_on_kernel() { kernel_reads_ = false; }
 
@@ -70,22 +70,22 @@ class Planner {
 
   // What the opening round has shown to be possible.
   struct Opening {
-    Plan plan;  // with all the tracks that the ranks have threads for
+    Scheme scheme;  // with all the tracks that the ranks have threads for
     Reach reach = Reach::None;
     bool all_have_threads = false;  // if not for this call, then for later ones
   };
   // Of one kind and size of call.
   struct Record {
-    std::map<std::tuple<bool, Reach, int>, Trial> trials;  // by threads, reach and count of plans
+    std::map<std::tuple<bool, Reach, int>, Trial> trials;  // by threads, reach and count of schemes
     Trial* last = nullptr;
-    Plan standing;
-    int standing_calls = 0;  // that may follow the standing plan, with no opening round
+    Scheme standing;
+    int standing_calls = 0;  // that may follow the standing scheme, with no opening round
   };
 
   Opening open(ActiveCall& active, const Job& job);
   bool kernel_reads(ActiveCall& active);
-  // The plans that are worth a trial, the likeliest first. Returns their number.
-  static int list_plans(const Job& job, const Opening& opening, Plan* plans);
+  // The schemes that are worth a trial, the likeliest first. Returns their number.
+  static int list_schemes(const Job& job, const Opening& opening, Scheme* schemes);
   void conclude(ActiveCall& active, Trial& trial);
 
   Rounds& rounds_;
