@@ -91,6 +91,7 @@ bool Stream::begin_step() {
 void Stream::exchange() {
   if (cells_) {
     route_.meet(active_, 0);
+    cells_->swap_cells();
     for (int peer = 0; peer < size_; ++peer) from_[peer] = cells_->cell(peer);
     return;
   }

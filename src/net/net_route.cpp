@@ -71,6 +71,7 @@ void NetRoute::trade_locally(ActiveCall& active, std::size_t longest,
       copy_bytes(rounds_.cell(index), span.data + at, window(span.bytes, at, most));
     }
     if (size > 1) rounds_.round(active, 0);
+    rounds_.swap_cells();
     for (int index = 0; index < size; ++index) sources_[index] = rounds_.cell(index);
     sources_[me] = give(me).data + at;
     take(at, most);
