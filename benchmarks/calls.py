@@ -74,7 +74,7 @@ def objects(group: pgutils.Group) -> Iterator[Row]:
         group.barrier()
         return got
 
-    for count in (1, 16):
+    for count in (1, 16, 256):
         parts = {f"part {number}": part.clone() for number, part in enumerate(x.chunk(count))}
         for name, ours, plain in [
             (
@@ -92,7 +92,7 @@ def objects(group: pgutils.Group) -> Iterator[Row]:
             assert group.rank != 1 or torch.equal(torch.cat(list(got.values())), x)
             del got
             dicts, tensor = _side_by_side(group, 4, ours, plain)
-            yield f"{name}, {count} of {16 // count} MiB", dicts, tensor
+            yield f"{name}, {count} of {16384 // count:,} KiB", dicts, tensor
     assert torch.equal(out, x)
 
 
@@ -101,14 +101,17 @@ def coalesced(group: pgutils.Group) -> Iterator[Row]:
     for kind, make in [("tensors", torch.full), ("arrays", lambda *a: np.float32(np.full(*a)))]:
         for count in (2, 16, 256):
             buffers = [make((count,), float(group.rank + number)) for number in range(100)]
-            together, alone = _side_by_side(
+            whole = make((100 * count,), 0.0)
+            together, alone, joined = _side_by_side(
                 group,
                 300,
                 lambda buffers=buffers: group.allreduce_coalesced(buffers, "max"),
                 lambda x=buffers[0]: group.allreduce(x, "max"),
+                lambda x=whole: group.allreduce(x, "max"),
             )
             assert all((x == group.size - 1 + number).all() for number, x in enumerate(buffers))
             yield f"{kind} of {4 * count} B", together, alone
+            yield f"one of {400 * count:,} B", joined, alone
 
 
 PARTS = {part.__name__: part for part in (pending, objects, coalesced)}

@@ -49,7 +49,7 @@ int with_kept_gil(FunctionRef<void()> hold, F action) {
 
 // `source` and `owner` own the memory of the input and of the output.
 template <class F>
-int with_kept_gil(PyObject* source, PyObject* owner, F action) {
+int with_kept_gil(PyObject* source, PyObject* owner, const Keeper& keeper, F action) {
   // Not a std::optional, which GCC clears with a slow string instruction even while it is empty.
   using Pair = std::array<libtorch::Hold, 2>;
   alignas(Pair) std::byte room[sizeof(Pair)];
@@ -62,7 +62,12 @@ int with_kept_gil(PyObject* source, PyObject* owner, F action) {
     (*holds)[0].take(source);
     if (owner != source) (*holds)[1].take(owner);
   };
-  return with_kept_gil(hold, action);
+  const int status = with_kept_gil(hold, action);
+  if (status != 0 && keeper.needed) {
+    Py_INCREF(source);
+    (*holds)[0].keep_for_good();
+  }
+  return status;
 }
 
 inline void run_with_lock(Group& group, Call& call, CallersLock& lock) {
@@ -73,7 +78,8 @@ inline void run_with_lock(Group& group, Call& call, CallersLock& lock) {
 
 inline int run_blocking(Group& group, Call& call, PyObject* source = Py_None,
                         PyObject* owner = Py_None) {
-  return with_kept_gil(source, owner, [&](KeptGil& gil) { run_with_lock(group, call, gil); });
+  return with_kept_gil(source, owner, call.keeper,
+                       [&](KeptGil& gil) { run_with_lock(group, call, gil); });
 }
 
 inline int run_holding_all(Group& group, Call& call, libtorch::Holds& holds, PyObject* owners) {
@@ -90,7 +96,7 @@ inline int run_with_sequel(Group& group, Call& call, const Sequel& sequel) {
 }
 
 inline int run_message(Group& group, Message& message, bool receives, PyObject* owner) {
-  return with_kept_gil(owner, owner, [&](KeptGil& gil) {
+  return with_kept_gil(owner, owner, message.keeper, [&](KeptGil& gil) {
     gil.release();
     receives ? group.receive(message) : group.send(message);
   });

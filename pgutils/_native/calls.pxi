@@ -116,7 +116,7 @@ cdef object collective(
         if made:
             work.target = made[0]
         return work
-    local.keeper = Keeper(keep_input, <void*>source)
+    local.keeper.offered = True
     run_blocking(group.native[0], local, source, owner)
     if made:
         target = made[0]

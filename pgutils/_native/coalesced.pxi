@@ -10,15 +10,15 @@ cdef extern from "group/coalesced_call.h" namespace "pgcore" nogil:
         Way way
 
     cdef cppclass NativeCoalesced "pgcore::Coalesced":
-        void reserve(size_t) except +set_python_error
         void add(const View&, ReduceOp) except +set_python_error
         const vector[Part]& parts()
         bint any_on_device()
         bint any_on_host()
 
-    void prepare_coalesced(
-        Call&, NativeCoalesced&, const Topology&, size_t alone_on_device
+    void begin_coalesced(
+        NativeCoalesced&, size_t count, const Topology&, size_t alone_on_device
     ) except +set_python_error
+    void end_coalesced(NativeCoalesced&, Call&) except +set_python_error
 
 cdef extern from "blocking.h" namespace "pgcore::python":
     int run_holding_all(NativeGroup&, Call&, Holds&, list owners) except -1
@@ -36,18 +36,19 @@ cdef class Coalesced:
     cdef list owners
     cdef Holds holds
 
-    cdef int describe_all(self, list buffers, ReduceOp op) except -1:
+    cdef int describe_all(self, Group group, list buffers, ReduceOp op) except -1:
         cdef View view
         cdef Py_ssize_t index
-        self.owners = buffers[:]
-        self.native.reserve(len(self.owners))
+        cdef list owners = buffers[:]
+        self.owners = owners
+        begin_coalesced(self.native, len(owners), group.native.topology(), ALONE_ON_DEVICE)
         try:
-            for index in range(len(self.owners)):
-                x = self.owners[index]
+            for index in range(len(owners)):
+                x = owners[index]
                 view.kind, view.device = Kind.Absent, kHost
                 owner = describe(x, &view)
                 if owner is not x:
-                    self.owners[index] = owner
+                    owners[index] = owner
                 self.native.add(view, op)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -118,10 +119,10 @@ cdef object reduce_coalesced(Group group, object buffers, object op, object time
         call.op = to_op(op)
         if type(buffers) is not list:
             buffers = _arguments.as_buffers(buffers)
-        coalesced.describe_all(buffers, call.op)
+        coalesced.describe_all(group, buffers, call.op)
         if coalesced.native.any_on_device():
             coalesced.check_one_device()
-        prepare_coalesced(call[0], coalesced.native, group.native.topology(), ALONE_ON_DEVICE)
+        end_coalesced(coalesced.native, call[0])
     except Exception as error:
         refuse_call(group, call, work, error)
         raise

@@ -29,6 +29,7 @@ import collections
 import contextlib
 import copyreg
 import io
+import math
 import pickle
 import sys
 import threading
@@ -49,6 +50,7 @@ include "errors.pxi"
 include "arguments.pxi"
 include "buffers/describe.pxi"
 include "buffers/results.pxi"
+include "buffers/tensors.pxi"
 include "c10d.pxi"
 include "profiler.pxi"
 include "calls.pxi"

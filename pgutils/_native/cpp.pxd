@@ -87,6 +87,7 @@ cdef extern from "call/call.h" namespace "pgcore" nogil:
         size_t count()
         size_t bytes()
         void alias(const View&)
+        void shape_like(const View&)
         void make_contiguous()
 
     void pack(const View&, byte* to)
@@ -109,8 +110,7 @@ cdef extern from "call/call.h" namespace "pgcore" nogil:
         float eps
 
     cdef struct Keeper:
-        void (*function)(void* owner) noexcept nogil
-        void* owner
+        cbool offered, needed
 
     cdef cppclass Call:
         Collective what
@@ -139,6 +139,7 @@ cdef extern from "call/rules.h" namespace "pgcore" nogil:
 
     cdef cppclass Topology:
         int rank
+        int host_count()
 
     cbool reduces(Collective)
     cbool has_root(Collective)

@@ -8,15 +8,6 @@
 
 namespace pgcore::python {
 
-// Kernels compare their routes themselves.
-inline void use_experts(Call& call, ExpertCall& asked) {
-  call.experts = &asked;
-  if (call.what == Collective::Route || call.on_device()) return;
-  if (const unsigned serial = asked.plan.head[pgkernel::kSerial]) {
-    asked.text += cat(" along the route of call ", serial);
-  }
-}
-
 // `inputs` is a list of what owns the caller's memory.
 inline int run_holding(Group& group, Call& call, PyObject* inputs) {
   if (call.on_device()) return run_blocking(group, call);

@@ -33,7 +33,7 @@ cdef extern from "cuda/expert_launch.h" namespace "pgkernel" nogil:
         size_t row_bytes
 
 cdef extern from "cuda/expert_launch.h" namespace "pgcore" nogil:
-    const int64_t kUnbounded
+    const int64_t kUnbounded, kMostExperts, kMostRows
 
     cdef cppclass ExpertCall:
         string text
@@ -46,6 +46,8 @@ cdef extern from "cuda/expert_launch.h" namespace "pgcore" nogil:
         DType dtype
         const void* weights
 
+    void use_experts(Call&, ExpertCall&) except +set_python_error
+
     cdef cppclass ExpertLaunch "pgcore::cuda::ExpertLaunch":
         void prepare(Call&, CudaFunction, ExpertHalves, unsigned max_blocks, unsigned ranks)
 
@@ -54,7 +56,6 @@ cdef extern from "experts.h" namespace "pgcore::python" nogil:
     const Collective kDispatch "pgcore::Collective::Dispatch"
     const Collective kCombine "pgcore::Collective::Combine"
 
-    void use_experts(Call&, ExpertCall&) except +set_python_error
     ExpertFault* watch_for_faults(NativeGroup&, Status* spare) except +set_python_error
     void raise_fault(NativeGroup&, const ExpertFault&) except +set_python_error
 
@@ -62,6 +63,8 @@ cdef extern from "experts.h" namespace "pgcore::python":
     int run_holding(NativeGroup&, Call&, list inputs) except -1
 
 EXPERT_LIMITS = {
+    "experts": kMostExperts,
+    "rows": kMostRows,
     "kernel_experts": kMaxKernelExperts,
     "kernel_ids": kMaxKernelIds,
     "launch_tensors": kMaxLaunchTensors,
@@ -114,7 +117,8 @@ cdef int run_experts(
         launch.prepare(call[0], <CudaFunction>function, halves, blocks, group.size)
         call.stream = current_stream(call.input.device)
     _event = profile(name(call.what), &call.input, inputs[0], None)
-    return run_holding(group.native[0], call[0], inputs)
+    run_holding(group.native[0], call[0], inputs)
+    return settle_ended()
 
 
 def expert_route(

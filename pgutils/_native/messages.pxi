@@ -47,7 +47,7 @@ cdef object send_message(
         work.hold(None, None, source, None)
         work.post()
     else:
-        local.keeper = Keeper(keep_input, <void*>source)
+        local.keeper.offered = True
         run_message(group.native[0], local, False, source)
         settle_ended()
     return work

@@ -6,8 +6,8 @@ cdef extern from "blocking.h" namespace "pgcore::python":
     int run_with_sequel(NativeGroup&, Call&, const Sequel&) except -1
 
 # Below these sizes, the copies through the pickle cost less than a call for the part.
-cdef size_t APART_IN_MESSAGE = 16 << 10
-cdef size_t APART_IN_BROADCAST = 128 << 10
+cdef size_t APART = 16 << 10
+cdef size_t APART_ACROSS_HOSTS = 128 << 10  # in a broadcast, whose steps wait for every host
 
 
 cdef int abandon(Group group, object error) except -1:
@@ -50,7 +50,7 @@ cdef list receive_parts(Group group, Delivery delivery, int src, bint async_op, 
 cdef object send_object(
     Group group, object obj, object dst, int64_t tag, bint async_op, double timeout=-1
 ):
-    cdef Shipment shipment = new_shipment(obj, APART_IN_MESSAGE, async_op)
+    cdef Shipment shipment = new_shipment(obj, APART, async_op)
     cdef Work work = send_message(group, shipment.envelope, True, dst, tag, async_op, timeout)
     if not shipment.parts:
         return work
@@ -256,7 +256,7 @@ cdef object gather_objects(
         call.timeout = to_timeout(timeout)
         call.root = to_integer(root, "root")
         if what != Collective.BroadcastObject or call.root == group.rank:
-            exchange.shipment = new_shipment(obj, least_apart(what, group.size), async_op)
+            exchange.shipment = new_shipment(obj, least_apart(what, group), async_op)
             exchange.sends_parts = len(exchange.shipment.parts) > 0
             envelope = exchange.shipment.envelope
             if what == Collective.BroadcastObject:
@@ -276,8 +276,8 @@ cdef object gather_objects(
     return exchange.result()
 
 
-cdef inline size_t least_apart(Collective what, int ranks) noexcept:
-    if what == Collective.GatherObject:
-        return APART_IN_MESSAGE
+cdef inline size_t least_apart(Collective what, Group group) noexcept:
+    if what == Collective.GatherObject or group.native.topology().host_count() == 1:
+        return APART
     # The envelopes of an all-gather move at once, but each rank's parts in turn.
-    return APART_IN_BROADCAST * (1 if what == Collective.BroadcastObject else ranks)
+    return APART_ACROSS_HOSTS * (1 if what == Collective.BroadcastObject else group.size)

@@ -1,10 +1,14 @@
 # An object as it travels: an envelope, and the parts that follow it.
 #
-# A part is the elements of a large tensor or array, or of any CUDA tensor, as a vector. It moves by
-# an ordinary call, from where it lies into the receiver's new tensor. An envelope is the pickle
+# A part is the elements of a large tensor or array, or of any CUDA tensor, in one piece. It moves
+# by an ordinary call, from where it lies into the receiver's new tensor. An envelope is the pickle
 # alone if there are no parts. Otherwise it is HAS_PARTS, the manifest's length in 8 bytes, the
 # manifest and the pickle. The manifest can be read where the pickle cannot, so the parts always
 # find their receiver.
+
+cdef extern from "base/buffer.h" namespace "pgcore" nogil:
+    void expect_allocations(size_t total_bytes)
+    void prefer_huge_pages(void* memory, size_t nbytes)
 
 cdef enum:
     HAS_PARTS = 0  # a pickle starts with 0x80
@@ -13,6 +17,7 @@ cdef enum:
 
 cdef object dumps = pickle.dumps
 cdef object loads = pickle.loads
+cdef object prod = math.prod
 
 
 cdef int count_plain(object obj, int most) noexcept:
@@ -42,14 +47,14 @@ cdef class Shipment:
     """An object that is being sent. Host data of `apart` bytes or more becomes a part."""
 
     cdef bytes envelope
-    cdef list parts, chunks
+    cdef list parts, manifest, chunks
     cdef size_t apart
     cdef bint snapshot  # the parts are copies
     cdef int64_t tag  # of the parts, if they go as messages
 
     cdef int pack(self, object obj) except -1:
         global shipments_made
-        self.chunks = []
+        self.chunks, self.manifest = [], []
         try:
             if torch is None and "torch" in sys.modules:
                 load_torch()
@@ -61,7 +66,7 @@ cdef class Shipment:
         if self.parts:
             shipments_made += 1
             self.tag = kFirstPartTag - shipments_made
-            manifest = dumps((self.tag, [manifest_entry(part) for part in self.parts]), 5)
+            manifest = dumps((self.tag, self.manifest), 5)
             self.chunks[:0] = bytes([HAS_PARTS]), len(manifest).to_bytes(8, "little"), manifest
         self.envelope, self.chunks = b"".join(self.chunks), None
         return 0
@@ -76,9 +81,11 @@ cdef class Shipment:
             return self.reduce_any_tensor(obj)
         return NotImplemented
 
-    cdef object add_part(self, object flat):
-        self.parts.append(flat)
-        return _PartNumber(len(self.parts) - 1)
+    cdef object add_part(self, object part, object dtype, tuple shape, bint on_device):
+        """Returns its reduction. `dtype` is None for the bytes of an array."""
+        self.parts.append(part)
+        self.manifest.append((dtype, shape, on_device))
+        return _part, (len(self.parts) - 1,)
 
     cdef object reduce_array(self, object x):
         if x.nbytes < self.apart or x.dtype.hasobject:
@@ -86,7 +93,7 @@ cdef class Shipment:
         order = "F" if x.flags.fnc else "C"
         flat = x.flatten(order) if self.snapshot else x.ravel(order)
         writable = x.flags.writeable or not x.flags.forc  # as pickle has it
-        part = self.add_part(flat.view(numpy.uint8))
+        part = _Reduced(self.add_part(flat.view(numpy.uint8), None, (x.nbytes,), False))
         return _array_from, (part, x.dtype, x.shape, order, writable)
 
     cdef object reduce_any_tensor(self, object x):
@@ -116,14 +123,18 @@ cdef class Shipment:
             if x.is_conj() or x.is_neg():
                 return self.reduce_tensor(x.detach().resolve_conj().resolve_neg(), requires_grad)
             return NotImplemented  # sparse, quantized, meta and the like
-        shape = shape_of(&view)
+        shape, dtype = shape_of(&view), <int>view.dtype
+        is_large = not view.on_device() and view.bytes() >= self.apart
+        if is_large and is_row_major(&view) and not (requires_grad or self.snapshot):
+            return self.add_part(x, dtype, shape, False)
         strides = x.stride() if view.contiguous() else in_memory_order(&view)
-        if view.on_device() or view.bytes() >= self.apart:
-            data = self.add_part(self.flatten(x.detach(), &view))
+        if is_large or view.on_device():
+            flat = self.flatten(x.detach(), &view)
+            data = _Reduced(self.add_part(flat, dtype, (view.count(),), view.on_device()))
         else:
             data = PyBytes_FromStringAndSize(NULL, view.bytes())
             pack(view, <byte*>PyBytes_AS_STRING(data))
-        return _tensor_from, (data, <int>view.dtype, shape, strides, requires_grad)
+        return _tensor_from, (data, dtype, shape, strides, requires_grad)
 
     cdef object flatten(self, object x, View* view):
         """The elements of `view`, which are among those of `x`, as a vector."""
@@ -147,9 +158,11 @@ class _ShipmentPickler(pickle.Pickler):
     """Unlike its base, it can be given a `reducer_override`."""
 
 
-class _PartNumber(int):
+class _Reduced(tuple):
+    """Stands in a pickle for the object that has this reduction."""
+
     def __reduce__(self):
-        return _part, (int(self),)
+        return tuple(self)
 
 
 cdef Shipment new_shipment(object obj, size_t apart, bint snapshot):
@@ -179,11 +192,12 @@ cdef tuple in_memory_order(View* view):
     return tuple(strides)
 
 
-cdef tuple manifest_entry(object part):
-    """Its dtype, or None for the bytes of an array; its length; and whether it is on a GPU."""
-    cdef View view
-    describe(part, &view)
-    return <int>view.dtype if view.kind == Kind.Tensor else None, view.count(), view.on_device()
+cdef bint is_row_major(const View* view) noexcept:
+    """Whether a new tensor of its shape has its strides, even those of dims of length one."""
+    cdef View new
+    new.shape_like(view[0])
+    new.make_contiguous()
+    return not memcmp(new.strides, view.strides, view.ndim * sizeof(int64_t))
 
 
 cdef inline bint has_parts(const byte* envelope, int64_t size) noexcept nogil:
@@ -201,15 +215,26 @@ cdef class Delivery:
 
     cdef int make_room(self) except -1:
         """Allocates the parts: those from a GPU on the current one, or with none, on the host."""
+        cdef View view
+        cdef size_t on_host = 0
         self.parts = []
-        for dtype, count, on_device in self.manifest:
+        for dtype, shape, on_device in self.manifest:
             if dtype is None:
-                self.parts.append(numpy.empty(count, numpy.uint8))
-                continue
-            if torch is None:
+                on_host += shape[0]
+            elif not on_device:
+                on_host += prod(shape) * itemsize(<DType><int>dtype)
+        expect_allocations(on_host)
+        for dtype, shape, on_device in self.manifest:
+            if dtype is not None and torch is None:
                 load_torch()
-            device = "cuda" if on_device and torch.cuda.is_available() else "cpu"
-            self.parts.append(torch.empty(count, dtype=torch_dtypes[dtype], device=device))
+            if dtype is None:
+                part = numpy.empty(shape, numpy.uint8)
+            elif on_device and torch.cuda.is_available():
+                part = torch.empty(shape, dtype=torch_dtypes[dtype], device="cuda")
+            else:
+                part = new_on_host(shape, row_major_strides(shape), dtype, &view)
+                prefer_huge_pages(view.data, view.bytes())
+            self.parts.append(part)
         return 0
 
     cdef object unpack(self):
@@ -255,8 +280,7 @@ def _tensor_from(data, int dtype, shape, strides, bint requires_grad):
     if torch is None:
         load_torch()
     if type(data) is bytes:
-        x = torch.empty_strided(shape, strides, dtype=torch_dtypes[dtype], device="cpu")
-        describe_tensor(x, &view)
+        x = new_on_host(shape, strides, dtype, &view)
         copy_bytes(view.data, PyBytes_AS_STRING(data), len(<bytes>data))
     else:
         x = data.as_strided_(shape, strides)

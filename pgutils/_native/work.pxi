@@ -27,6 +27,8 @@ cdef int settle_each_ended() except -1:
     return 0
 
 
+# Those that failed while a send that cannot be cancelled read their input, as it still may.
+cdef set kept_works = set()
 cdef object listeners = _waiting.Listeners(lambda: ended.bell(), lambda: settle_ended())
 
 
@@ -39,7 +41,6 @@ cdef class Work:
     cdef QueuedCall* queued  # one of these two is the operation
     cdef NativeMessage* message
     cdef bint receives, concluded
-    cdef bint kept  # the transport may read its input for ever
     cdef object x, target, result
     cdef object error  # of what Python had to add to the call
     cdef list watchers
@@ -64,11 +65,11 @@ cdef class Work:
         self.owner_hold.take(owner)
         if source is not owner:
             self.source_hold.take(source)
-        if self.queued != NULL:
-            self.queued.call.keeper = Keeper(keep_work, <void*>self)
-        else:
-            self.message.keeper = Keeper(keep_work, <void*>self)
+        self.keeper().offered = True
         return 0
+
+    cdef Keeper* keeper(self) noexcept:
+        return &self.queued.call.keeper if self.queued != NULL else &self.message.keeper
 
     cdef int stand_in_for(self, object strided) except -1:
         self.strided, self.stream = strided, torch.cuda.current_stream(strided.device)
@@ -103,7 +104,9 @@ cdef class Work:
         except Exception as error:
             self.error = error
         finally:
-            if not self.kept:
+            if self.keeper().needed:
+                kept_works.add(self)
+            else:
                 self.source_hold.release()
                 self.owner_hold.release()
                 self.source = self.owner = self.strided = None

@@ -1,4 +1,7 @@
-"""The rules for each call's arguments, and its text: all that the ranks must agree on."""
+"""The rules for each call's arguments, and its text: all that the ranks must agree on.
+
+C++ ranks meet these calls, so `_native/capi/experts.cpp` has the same texts.
+"""
 
 import functools
 from collections.abc import Sequence

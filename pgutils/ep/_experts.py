@@ -10,9 +10,7 @@ from .._native import core
 from ..functional._library import check_group, place_of, recording, tracing
 from . import _calls, _checks
 from ._ops import ops
-from ._plan import MOST_ROWS, Options, Plan
-
-_MOST_EXPERTS = 1 << 24
+from ._plan import LIMITS, MOST_ROWS, Options, Plan
 
 
 def _count(name: str, value: Any, most: int = MOST_ROWS) -> int:
@@ -57,7 +55,7 @@ class Experts:
             raise ValueError("capacity needs max_tokens: without it, dispatch gives only used rows")
         self._group = group
         self._options = Options(
-            _count("num_experts", num_experts, _MOST_EXPERTS),
+            _count("num_experts", num_experts, LIMITS["experts"]),
             None if max_tokens is None else _count("max_tokens", max_tokens),
             None if capacity is None else _count("capacity", capacity),
             _count("align", align),

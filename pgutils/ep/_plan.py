@@ -9,7 +9,7 @@ from .._native import core
 
 LIMITS = core.EXPERT_LIMITS
 NO_EXPERT = -1
-MOST_ROWS = 2**31 - 1
+MOST_ROWS = LIMITS["rows"]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -10,6 +10,10 @@ namespace pgcore {
 // For memory that is about to be written for the first time, which costs mostly page faults.
 void prefer_huge_pages(void* memory, std::size_t bytes);
 
+// Before allocating pieces of that size in all, which are likely to be freed together and then
+// needed again: has malloc keep their pages, as it would those of one piece of that size.
+void expect_allocations(std::size_t total_bytes);
+
 class Buffer {
  public:
   Buffer() = default;

@@ -37,14 +37,14 @@ class CallersLock {
   ~CallersLock() = default;
 };
 
-// The owner of a call's input, if it can keep that memory for good. Bytes may then go to other
+// Whether the owner of a call's input can keep that memory for good. Bytes may then go to other
 // hosts from there, though a send cannot be cancelled when the call fails.
 struct Keeper {
-  void (*function)(void* owner) = nullptr;
-  void* owner = nullptr;
+  bool offered = false;
+  mutable bool needed = false;  // the owner reads it once the call has ended
 
-  explicit operator bool() const { return function != nullptr; }
-  void keep() const { function(owner); }
+  explicit operator bool() const { return offered; }
+  void keep() const { needed = true; }
 };
 
 // Lengths along a dim, one for each rank.
@@ -81,7 +81,8 @@ struct Call {
   const cuda::MnnvlBuffer* mnnvl = nullptr;    // for Transfer::Mnnvl; null means the group's own
   const cuda::CustomLaunch* custom = nullptr;  // a kernel that its caller has set up
 
-  double timeout = -1;  // seconds; negative means the group's
+  double timeout = -1;            // seconds; negative means the group's
+  bool inherits_timeout = false;  // it was the group's when the call was queued
   Interrupt interrupt = nullptr;
   CallersLock* lock = nullptr;  // released unless the call is over within microseconds
   Keeper keeper;

@@ -8,13 +8,33 @@
 namespace pgcore {
 
 namespace {
+
 // What a rank can tell its peers of a call has room for about this.
 constexpr std::size_t kLongestText = 380;
+
+bool in_host_pack(const Coalesced::Part& part) {
+  return part.way == Coalesced::Way::Packed && !part.on_device;
+}
+
+template <std::size_t kSize>
+void copy_ends(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::memcpy(to, from, kSize);
+  std::memcpy(to + bytes - kSize, from + bytes - kSize, kSize);
+}
+
+// For a few numbers, calling memcpy costs more than the copy.
+inline void copy_small(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (bytes < 4 || bytes > 32) return copy_bytes(to, from, bytes);
+  if (bytes <= 8) return copy_ends<4>(to, from, bytes);
+  bytes <= 16 ? copy_ends<8>(to, from, bytes) : copy_ends<16>(to, from, bytes);
+}
+
 }  // namespace
 
-void Coalesced::reserve(std::size_t count) {
-  parts_.reserve(count);
-  lengths_.reserve(2 * count);
+void Coalesced::begin(std::size_t count, std::size_t alone_on_host, std::size_t alone_on_device) {
+  parts_.reserve(count);  // and so they never move
+  alone_on_host_ = alone_on_host;
+  alone_on_device_ = alone_on_device;
 }
 
 void Coalesced::add(const View& buffer, ReduceOp op) {
@@ -22,59 +42,94 @@ void Coalesced::add(const View& buffer, ReduceOp op) {
     fail(ErrorKind::Type, "it is ", buffer.present() ? "a number or a list" : "None",
          ", which cannot be reduced in place: pass a tensor or an array");
   }
-  if (!supports(buffer.dtype, op)) check_op(buffer.dtype, op);
-  const bool flat = buffer.contiguous();
-  if (!flat || !buffer.writable) check_writable(buffer);
-  if (!flat) strided_.push_back(buffer);
-  parts_.push_back({buffer.data, buffer.bytes(), flat ? -1 : int(strided_.size()) - 1, buffer.dtype,
-                    std::uint8_t(buffer.ndim), buffer.on_device(), Way::Packed});
-  on_device_ += buffer.on_device();
+  if (!(dtypes_ >> int(buffer.dtype) & 1)) add_dtype(buffer.dtype, op);
 
   // Each has a digest of its own first, which the processor works out beside the last one's. A
   // scalar meets a vector of one, as in any call.
   std::uint64_t own = std::uint64_t(buffer.dtype) << 56 | std::uint64_t(buffer.on_device()) << 55 |
                       std::uint64_t(std::max(buffer.ndim, 1)) << 48;
   if (buffer.ndim == 0) own = mix(own, 1);
-  for (int d = 0; d < buffer.ndim; ++d) {
-    lengths_.push_back(buffer.shape[d]);
+  std::size_t bytes = itemsize(buffer.dtype);
+  bool usual = buffer.writable;
+  for (int d = buffer.ndim; d--;) {
     own = mix(own, buffer.shape[d]);
+    usual &= buffer.strides[d] == std::int64_t(bytes);
+    bytes *= buffer.shape[d];
   }
   digest_ = mix(digest_, own);
+
+  Part& part = parts_.emplace_back(buffer, bytes);
+  if (!usual) add_unusual(buffer);
+  for (int d = 0; buffer.ndim > 1 && d < buffer.ndim; ++d) lengths_.push_back(buffer.shape[d]);
+  on_device_ += buffer.on_device();
+  if (bytes >= (buffer.on_device() ? alone_on_device_ : alone_on_host_)) {
+    part.way = Way::Copied;
+    alone_.push_back(&part);
+  } else if (!buffer.on_device()) {
+    std::size_t& packed = packs_[int(buffer.dtype)].bytes;
+    part.place = std::exchange(packed, packed + bytes);
+  }
 }
 
-void Coalesced::plan(std::size_t alone_on_host, std::size_t alone_on_device) {
-  std::vector<Part*> alone;
-  for (Part& part : parts_) {
-    if (part.bytes < (part.on_device ? alone_on_device : alone_on_host)) continue;
-    part.way = Way::Copied;
-    if (part.strided < 0) alone.push_back(&part);
-  }
+void Coalesced::add_dtype(DType dtype, ReduceOp op) {
+  static_assert(kDTypeCount <= 64, "widen dtypes_");
+  check_op(dtype, op);
+  dtypes_ |= std::uint64_t{1} << int(dtype);
+  packs_[int(dtype)].bytes = 0;
+}
+
+// The last part may be strided, or read-only.
+void Coalesced::add_unusual(const View& buffer) {
+  check_writable(buffer);
+  if (buffer.contiguous()) return;
+  parts_.back().strided = strided_.size();
+  strided_.push_back(buffer);
+}
+
+void Coalesced::choose_in_place() {
+  std::vector<Part*> by_address = alone_;
   const auto start = [](const Part* part) { return reinterpret_cast<std::uintptr_t>(part->data); };
-  std::sort(alone.begin(), alone.end(), [&](Part* a, Part* b) { return start(a) < start(b); });
+  std::sort(by_address.begin(), by_address.end(),
+            [&](Part* a, Part* b) { return start(a) < start(b); });
   std::uintptr_t taken_to = 0;
-  for (Part* part : alone) {
-    if (part->bytes && start(part) < taken_to) continue;
+  for (Part* part : by_address) {
+    if (part->strided >= 0 || (part->bytes && start(part) < taken_to)) continue;
     part->way = Way::InPlace;
     if (part->bytes) taken_to = start(part) + part->bytes;
   }
 }
 
-void Coalesced::summarize(View& all) const {
+void Coalesced::end(View& all) {
+  choose_in_place();
   std::size_t bytes = 0;
-  DType dtype = parts_.empty() ? DType::UInt8 : parts_[0].dtype;
-  for (const Part& part : parts_) {
-    if (!part.on_device) bytes += part.bytes;
-    if (part.dtype != dtype) dtype = DType::UInt8;
-  }
+  for (const Part* part : alone_) bytes += part->on_device ? 0 : part->bytes;
+  for_each_dtype([&](DType dtype) {
+    Pack& pack = packs_[int(dtype)];
+    pack.start = std::exchange(packed_bytes_, packed_bytes_ + round_up(pack.bytes, kLine));
+    bytes += pack.bytes;
+  });
+  const DType dtype = __builtin_popcountll(dtypes_) == 1 ? parts_[0].dtype : DType::UInt8;
   all.alias(flat_view(nullptr, bytes / itemsize(dtype), dtype));
 }
 
 void Coalesced::read(const Part& part, std::byte* to) const {
-  part.strided < 0 ? copy_bytes(to, part.data, part.bytes) : pack(strided_[part.strided], to);
+  part.strided < 0 ? copy_small(to, part.data, part.bytes) : pack(strided_[part.strided], to);
 }
 
 void Coalesced::write(const std::byte* from, const Part& part) const {
-  part.strided < 0 ? copy_bytes(part.data, from, part.bytes) : unpack(from, strided_[part.strided]);
+  part.strided < 0 ? copy_small(part.data, from, part.bytes) : unpack(from, strided_[part.strided]);
+}
+
+void Coalesced::read_packed(std::byte* to) const {
+  for (const Part& part : parts_) {
+    if (in_host_pack(part)) read(part, to + packs_[int(part.dtype)].start + part.place);
+  }
+}
+
+void Coalesced::write_packed(const std::byte* from) const {
+  for (const Part& part : parts_) {
+    if (in_host_pack(part)) write(from + packs_[int(part.dtype)].start + part.place, part);
+  }
 }
 
 std::string Coalesced::describe() const {
@@ -84,8 +139,8 @@ std::string Coalesced::describe() const {
     View shape;
     shape.dtype = part.dtype;
     shape.ndim = part.ndim;
-    std::copy_n(lengths, part.ndim, shape.shape);
-    lengths += part.ndim;
+    shape.shape[0] = part.bytes / itemsize(part.dtype);
+    for (int d = 0; part.ndim > 1 && d < part.ndim; ++d) shape.shape[d] = *lengths++;
     const std::string text = pgcore::describe(shape) + (part.on_device ? " on cuda" : "");
     if (runs.empty() || runs.back().first != text) runs.emplace_back(text, 0);
     ++runs.back().second;

@@ -1,6 +1,7 @@
 // The buffers of one allreduce_coalesced.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -19,27 +20,48 @@ class Coalesced {
 
   // A View is too large to keep for each of many small buffers.
   struct Part {
+    Part(const View& view, std::size_t length)
+        : data(view.data),
+          bytes(length),
+          dtype(view.dtype),
+          ndim(view.ndim),
+          on_device(view.on_device()) {}
+
     std::byte* data;
     std::size_t bytes;
-    int strided;  // its index among those, or -1
+    std::size_t place = 0;  // in its pack, on the host
+    int strided = -1;       // its index among those
     DType dtype;
     std::uint8_t ndim;
     bool on_device;
-    Way way;
+    Way way = Way::Packed;
   };
 
-  void reserve(std::size_t count);
+  // Buffers of `alone` bytes or more will not be packed. Ranks that agree on the buffers agree on
+  // which are.
+  void begin(std::size_t count, std::size_t alone_on_host, std::size_t alone_on_device);
   // Throws if the buffer cannot be reduced in place.
   void add(const View& buffer, ReduceOp op);
-  // After the last. Buffers of `alone` bytes or more are not packed. Ranks that agree on the
-  // buffers agree on which are.
-  void plan(std::size_t alone_on_host, std::size_t alone_on_device);
+  // Describes all on the host as one vector with no memory, of bytes if their dtypes differ.
+  void end(View& all);
 
   const std::vector<Part>& parts() const { return parts_; }
+  // Those that are not packed.
+  const std::vector<Part*>& alone() const { return alone_; }
   bool any_on_device() const { return on_device_ != 0; }
   bool any_on_host() const { return on_device_ != parts_.size(); }
-  // All on the host as one vector with no memory, of bytes if their dtypes differ.
-  void summarize(View& all) const;
+
+  // The host's packs lie in one piece of memory of this size.
+  std::size_t packed_bytes() const { return packed_bytes_; }
+  void read_packed(std::byte* to) const;
+  void write_packed(const std::byte* from) const;
+  // Calls visit(dtype, start, bytes) for each that has any.
+  template <class F>
+  void for_each_pack(F visit) const {
+    for_each_dtype([&](DType dtype) {
+      if (const Pack& pack = packs_[int(dtype)]; pack.bytes) visit(dtype, pack.start, pack.bytes);
+    });
+  }
 
   // Between a part on the host and flat memory.
   void read(const Part& part, std::byte* to) const;
@@ -51,10 +73,25 @@ class Coalesced {
   std::string describe() const;
 
  private:
+  struct Pack {
+    std::size_t start, bytes;
+  };
+
+  template <class F>
+  void for_each_dtype(F visit) const {
+    for (std::uint64_t left = dtypes_; left; left &= left - 1) visit(DType(__builtin_ctzll(left)));
+  }
+  void add_dtype(DType dtype, ReduceOp op);
+  void add_unusual(const View& buffer);
+  void choose_in_place();
+
   std::vector<Part> parts_;
-  std::vector<std::int64_t> lengths_;  // the shapes, end to end
+  std::vector<Part*> alone_;
+  std::vector<std::int64_t> lengths_;  // the shapes of more than one dim, end to end
   std::vector<View> strided_;
-  std::size_t on_device_ = 0;
+  std::uint64_t dtypes_ = 0;             // a bit for each that occurs
+  std::array<Pack, kDTypeCount> packs_;  // set only for those
+  std::size_t alone_on_host_ = 0, alone_on_device_ = 0, on_device_ = 0, packed_bytes_ = 0;
   std::uint64_t digest_ = 0;
 };
 

@@ -4,6 +4,15 @@
 
 namespace pgcore {
 
+// Kernels compare their routes themselves.
+void use_experts(Call& call, ExpertCall& asked) {
+  call.experts = &asked;
+  if (call.what == Collective::Route || call.on_device()) return;
+  if (const unsigned serial = asked.plan.head[pgkernel::kSerial]) {
+    asked.text += cat(" along the route of call ", serial);
+  }
+}
+
 std::uint64_t digest(const ExpertCall& call) {
   std::uint64_t state = 0;
   for (char letter : call.text) state = mix(state, letter);

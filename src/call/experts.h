@@ -1,4 +1,4 @@
-// The arguments of route, dispatch and combine, which pgutils.ep has checked.
+// The arguments of route, dispatch and combine, which their caller has checked.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 #include "../../kernels/experts_abi.h"
 #include "base/error.h"
-#include "call/dtype.h"
+#include "call/call.h"
 
 namespace pgcore {
 
@@ -17,6 +17,7 @@ using pgkernel::ExpertSplit;
 using pgkernel::RowTensor;
 
 inline constexpr std::int64_t kUnbounded = -1;
+inline constexpr std::int64_t kMostExperts = 1 << 24, kMostRows = INT32_MAX;
 
 struct ExpertCall {
   std::string text;      // the call as errors show it, with all that the ranks must agree on
@@ -34,6 +35,8 @@ struct ExpertCall {
   const void* weights = nullptr;  // of partial_dtype(dtype); null means ones
 };
 
+// Makes `call` that call, once its buffers are described.
+void use_experts(Call& call, ExpertCall& asked);
 std::uint64_t digest(const ExpertCall& call);
 
 // The same words wherever the fault was found.

@@ -68,6 +68,7 @@ struct Message : Operation {
   bool object = false;  // a receive of a pickled object
   void* stream = nullptr;
   double timeout = -1;  // as in Call
+  bool idles = false;   // see Waiter
   Interrupt interrupt = nullptr;
   Keeper keeper;  // of a send
 

@@ -7,10 +7,11 @@ namespace {
 
 using pgkernel::kNoExpert;
 
-// What a rank tells the others before its ids.
+// What a rank tells the others before its ids. With eight of those, it fits beside a round's flag.
 struct Head {
-  std::int64_t tokens;
-  std::int64_t bad_id;  // the first, or 0
+  std::uint32_t tokens;
+  std::uint32_t number;  // of this call, in the rank's journal
+  std::int64_t bad_id;   // the first, or 0
 };
 
 // The ids of all ranks, end to end.
@@ -20,7 +21,9 @@ struct AllIds {
 };
 
 AllIds gather_ids(const ExpertCall& call, ActiveCall& active, Route& route, int size) {
-  Head head{call.plan.tokens, 0};
+  Journal& journal = active.waiter.health.journal();
+  journal.flush();
+  Head head{call.plan.tokens, std::uint32_t(journal.calls()), 0};
   std::vector<int> own(std::size_t(call.plan.tokens) * call.plan.slots);
   for (std::size_t i = own.size(); i--;) {
     if (call.ids[i] < kNoExpert || call.ids[i] >= call.experts) head.bad_id = call.ids[i];
@@ -38,7 +41,7 @@ AllIds gather_ids(const ExpertCall& call, ActiveCall& active, Route& route, int 
   std::vector<std::size_t> offsets{0};
   for (int rank = 0; rank < size; ++rank) {
     all.heads.push_back(load_bytes<Head>(route.incoming(rank)));
-    offsets.push_back(offsets.back() + all.heads.back().tokens * call.plan.slots * sizeof(int));
+    offsets.push_back(offsets.back() + sizeof(int) * all.heads.back().tokens * call.plan.slots);
   }
   all.ids.resize(offsets.back() / sizeof(int));
   const Parts parts{offsets.data()};
@@ -55,7 +58,7 @@ AllIds gather_ids(const ExpertCall& call, ActiveCall& active, Route& route, int 
 
 std::optional<ExpertFault> bad_input(const ExpertCall& call, const std::vector<Head>& heads) {
   for (int rank = 0; rank < int(heads.size()); ++rank) {
-    const auto [tokens, bad_id] = heads[rank];
+    const auto [tokens, number, bad_id] = heads[rank];
     if (call.max_tokens != kUnbounded && tokens > call.max_tokens) {
       return ExpertFault{rank, tokens, call.max_tokens, ExpertFault::kTooManyTokens};
     }
@@ -128,8 +131,9 @@ std::optional<ExpertFault> make_plan(Call& call, ActiveCall& active, Route& rout
   if (const auto fault = overflow(asked, split, counts)) return fault;
 
   std::int64_t most = 0;
-  for (const Head& head : all.heads) most = std::max(most, head.tokens);
-  asked.plan.head[pgkernel::kSerial] = active.number;
+  for (const Head& head : all.heads) most = std::max<std::int64_t>(most, head.tokens);
+  // Journals count alike, unless a call once met a peer's set-up. All take rank 0's.
+  asked.plan.head[pgkernel::kSerial] = all.heads.front().number;
   asked.plan.head[pgkernel::kMostTokens] = most;
   asked.plan.head[pgkernel::kAlign] = asked.align;
   int* const places = allocate_places(call, std::max(most, asked.max_tokens), size);

@@ -7,10 +7,12 @@
 
 namespace pgcore {
 
-// Plans `buffers`, and makes `call` their call. Those on a device are left to the caller, who makes
+// Before the first of `count` buffers is added.
+void begin_coalesced(Coalesced& buffers, std::size_t count, const Topology& topology,
+                     std::size_t alone_on_device);
+// Makes `call` the call of `buffers`. Those on a device are left to the caller, who makes
 // all-reduces of them that have the same `coalesced`, so that ranks agree on each buffer there too.
-void prepare_coalesced(Call& call, Coalesced& buffers, const Topology& topology,
-                       std::size_t alone_on_device);
+void end_coalesced(Coalesced& buffers, Call& call);
 
 void run_coalesced(ActiveCall& active, Route& route, int ranks);
 

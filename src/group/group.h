@@ -95,16 +95,17 @@ class Group final : private cuda::Owner {
   void lend_queue(FunctionRef<void()> action) override;
 
   double or_default(double seconds) const { return seconds < 0 ? timeout() : seconds; }
-  Waiter waiter(double timeout, Interrupt interrupt) {
-    return {health_, mailbox_, oversubscribed_, timeout, interrupt};
+  Waiter waiter(double timeout, Interrupt interrupt, bool idles = false) {
+    return {health_, mailbox_, oversubscribed_, timeout, interrupt, idles};
   }
   std::uint64_t take_number(bool kernel);
   ActiveCall start_call(const Call& call);
   template <class F>
   void take_steps(ActiveCall& active, const std::optional<Error>& late_refusal, F steps);
+  void check_or_refuse(Call& call);
   void execute(Call& call);
   void execute_queued(QueuedCall& work);
-  bool await(Message& message, double timeout, Interrupt interrupt);
+  bool await(Message& message, double timeout, Interrupt interrupt, bool idles = false);
   void await_blocking(Message& message);
   void await_sends(Interrupt interrupt);
 

@@ -24,9 +24,7 @@ bool is_brief(const Call& call) {
 
 }  // namespace
 
-void Group::run(Call& call) {
-  if (net_ || !is_brief(call)) call.release_lock();
-  health_.check();
+inline void Group::check_or_refuse(Call& call) {
   try {
     if (call.what != Collective::Refusal) check_call(call, topology_);
   } catch (const Error& rejection) {
@@ -34,17 +32,22 @@ void Group::run(Call& call) {
     run(call);
     throw;
   }
-  QueueLock hold(*this, call.interrupt, call.lock);
+}
+
+void Group::run(Call& call) {
+  if (net_ || !is_brief(call)) call.release_lock();
+  health_.check();
+  check_or_refuse(call);
+  QueueLock hold(*this, call);
   execute(call);
 }
 
 void Group::run(Call& call, const Sequel& sequel) {
   health_.check();
-  QueueLock hold(*this, call.interrupt);
-  lend_queue([&] {
-    run(call);
-    sequel.run(sequel.argument);
-  });
+  check_or_refuse(call);
+  QueueLock hold(*this, call);
+  execute(call);
+  lend_queue([&] { sequel.run(sequel.argument); });
 }
 
 void Group::submit(QueuedCall& work) {
@@ -67,9 +70,10 @@ void Group::submit(QueuedCall& work) {
   }
   if (call.on_device()) {
     // Device work must enter the caller's stream in the caller's order.
-    QueueLock hold(*this, call.interrupt);
+    QueueLock hold(*this, call);
     return execute(call);
   }
+  call.inherits_timeout = call.timeout < 0;
   call.timeout = timeout(call);
   queued = queue_.submit(work);
   if (!queued) throw health_.failure();
@@ -174,8 +178,9 @@ std::uint64_t Group::take_number(bool kernel) {
 
 ActiveCall Group::start_call(const Call& call) {
   const std::uint64_t number = take_number(false);
-  return {call, number, mix(digest(call) + history_, number),
-          waiter(timeout(call), call.interrupt)};
+  return {
+      call, number, mix(digest(call) + history_, number),
+      waiter(timeout(call), call.interrupt, call.timeout == kForever && !call.inherits_timeout)};
 }
 
 // Any error but an agreed one leaves the ranks at different steps, and so breaks the group.

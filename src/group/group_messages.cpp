@@ -25,6 +25,7 @@ void Group::send(Message& message) {
   health_.check();
   check_rank("dst", message.peer, topology_.size);
   if (!message.buffer.present()) fail(ErrorKind::Type, "send needs a buffer, not None");
+  message.idles = message.timeout == kForever;
   message.longest_stall = message.timeout = or_default(message.timeout);
   health_.journal().note(message, false);
   if (gpu_->begin(message, false)) return message.complete();
@@ -36,6 +37,7 @@ void Group::receive(Message& message) {
   health_.check();
   if (message.peer != kAnySource) check_rank("src", message.peer, topology_.size);
   if (message.buffer.present()) check_writable(message.buffer);
+  message.idles = message.timeout == kForever;
   message.timeout = or_default(message.timeout);
   health_.journal().note(message, true);
   message.longest_stall = std::max(message.timeout, std::min(timeout(), kShortestStall));
@@ -49,8 +51,8 @@ void Group::receive(Message& message) {
 
 // False at the deadline. It throws only an interrupt; a receive that has matched nothing is still
 // pending then.
-bool Group::await(Message& message, double timeout, Interrupt interrupt) {
-  const Waiter waiting = waiter(timeout, interrupt);
+bool Group::await(Message& message, double timeout, Interrupt interrupt, bool idles) {
+  const Waiter waiting = waiter(timeout, interrupt, idles);
   const auto done = [&] { return message.done() || message.with_courier; };
   const auto look = [&] { mailbox_.inspect(); };
   const auto words = [&] { return mailbox_.describe(message); };
@@ -89,7 +91,7 @@ Error nothing_matched(Health& health, int peer, const std::string& call, double 
 
 // A message that is under way has no deadline here: the mailbox fails it if it stalls.
 void Group::await_blocking(Message& message) {
-  if (!message.done() && !await(message, message.timeout, message.interrupt)) {
+  if (!message.done() && !await(message, message.timeout, message.interrupt, message.idles)) {
     if (mailbox_.cancel(message)) {
       throw nothing_matched(health_, message.peer, mailbox_.describe(message), message.timeout);
     }
@@ -101,7 +103,8 @@ void Group::await_blocking(Message& message) {
 void Group::wait(Message& message, double timeout, Interrupt interrupt) {
   if (!message.done() && health_.forked()) throw health_.failure();
   const double seconds = timeout < 0 ? message.timeout : timeout;
-  if (!message.done() && !await(message, seconds, interrupt)) {
+  const bool idles = timeout < 0 ? message.idles : timeout == kForever;
+  if (!message.done() && !await(message, seconds, interrupt, idles)) {
     if (timeout >= 0 || mailbox_.unmatched(message)) {
       throw nothing_matched(health_, mailbox_.peer(message), mailbox_.describe(message), seconds);
     }

@@ -13,10 +13,14 @@ namespace pgcore {
 // Holds the group's queue, for a scope.
 class Group::QueueLock {
  public:
-  QueueLock(Group& group, Interrupt interrupt, CallersLock* lock = nullptr)
+  // A queue that is lent is only for the steps of the call that holds it, and for their set-up.
+  QueueLock(Group& group, const Call& call)
+      : QueueLock(group, call.interrupt, call.lock,
+                  call.follows || call.what == Collective::SetUp) {}
+  QueueLock(Group& group, Interrupt interrupt, CallersLock* lock = nullptr, bool is_step = false)
       : group_(group), nested_(group.queue_.held_here()) {
     if (nested_) {
-      if (std::exchange(group.lent_, false)) return;
+      if (is_step && std::exchange(group.lent_, false)) return;
       refuse_nested_call(group.health_);
     }
     bool interrupted = false;

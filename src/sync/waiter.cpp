@@ -57,7 +57,7 @@ class Watch {
     if (call.empty()) return;
     const std::vector<int> ranks = awaited_.missing();
     shown_.show(call, ranks, waited);
-    if (waited < Waiter::kWarnAfter || std::exchange(warned_, true)) return;
+    if (waiter_.idles || waited < Waiter::kWarnAfter || std::exchange(warned_, true)) return;
     const Health& health = waiter_.health;
     health.log().warn(cat("rank ", health.topology().rank, " has waited ", Waiter::kWarnAfter,
                           " s for ", ranks.empty() ? "" : name_ranks(ranks) + " in ", call,

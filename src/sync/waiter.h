@@ -58,6 +58,7 @@ struct Waiter {
   bool oversubscribed;  // ranks outnumber cores, so spinning delays the very peer that is awaited
   double timeout;
   Interrupt interrupt;
+  bool idles = false;  // its caller asked for no deadline, and needs no warning of a long wait
 };
 
 }  // namespace pgcore

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "calls.h"
+#include "experts.h"
 #include "failures.h"
 #include "waiting.h"
 

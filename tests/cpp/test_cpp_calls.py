@@ -26,6 +26,8 @@ SCENARIOS = [
     "shorter_structs",
     "coalesced",
     "callbacks",
+    "experts",
+    "experts_errors",
 ]
 
 
@@ -86,6 +88,58 @@ def _meet(group, path):
 
 def test_cpp_meets_python(pool, consumer):
     run_on(pool, PAIR, _meet, consumer)
+
+
+def _layer(group, path):
+    """Each rank in turn runs the layer in C++, among Python ranks, and gets what it got before."""
+    import torch
+
+    from pgutils import ep
+    from pgutils._native import core
+
+    tokens, slots, hidden, count = [5, 0, 300][group.rank], 3, 700, 7
+    random = torch.Generator().manual_seed(group.rank)
+    for name, limits in [
+        ("bfloat16", (None, None, 1)),
+        ("float16", (300, None, 16)),
+        ("float64", (301, 777, 3)),
+    ]:
+        ids = torch.randint(-1, count, (tokens, slots), generator=random)
+        x = torch.randn(tokens, hidden, generator=random).to(getattr(torch, name))
+        weights = torch.randn(tokens, slots, generator=random)
+        weights = weights.to(torch.promote_types(x.dtype, weights.dtype))
+        experts = ep.Experts(
+            group, count, max_tokens=limits[0], capacity=limits[1], align=limits[2]
+        )
+        for in_cpp in (None, *range(group.size)):
+            if group.rank != in_cpp:
+                route = experts.route(ids)
+                rows = route.dispatch(x)
+                out = route.combine(rows, weights)
+                continue
+            got_rows, got = torch.empty_like(rows), torch.empty_like(out)
+            sizes = core.ALL_DTYPES.index(name), tokens, slots, hidden, count
+            addresses = [t.data_ptr() for t in (ids, got_rows, x, weights, got)]
+            numbers = *sizes, *[limit or 0 for limit in limits], len(rows), *addresses
+            consumers.load(path).run("layer", group, *numbers)
+            used = route.offsets[-1]
+            assert torch.equal(got_rows[:used], rows[:used]) and torch.equal(got, out)
+
+
+def test_the_experts_of_cpp_meet_pythons(pool, consumer):
+    run_on(pool, ONE_HOST, _layer, consumer)
+
+
+def _abort_under_a_lent_send(group, path):
+    if group.rank == 0:
+        work = group.send(np.zeros(64 << 20, np.uint8), 1, async_op=True)
+        consumers.load(path).run("abort_under_gil", group)
+        with pytest.raises(pgutils.PeerError, match="aborted"):
+            work.wait()
+
+
+def test_failing_a_python_send_needs_no_gil(pool, consumer):
+    run_on(pool, Route("mpi", "ab"), _abort_under_a_lent_send, consumer, timeout=60)
 
 
 def _standing(world, path):
@@ -169,6 +223,7 @@ def _breaking(world, path, scenario):
     ("scenario", "own", "peers", "ranks", "words"),
     [
         ("impatient", pgutils.TimeoutError, pgutils.TimeoutError, [1], "waited 0.05 s"),
+        ("impatient_route", pgutils.TimeoutError, pgutils.TimeoutError, [1], "waited 0.05 s"),
         ("aborting", type(None), pgutils.PeerError, [0], "no more requests"),
         ("stuck_in_wait", KeyboardInterrupt, pgutils.PeerError, [0], "interrupted"),
     ],

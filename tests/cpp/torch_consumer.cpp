@@ -43,6 +43,15 @@ void helper_calls(const ProcessGroup& pg) {
   PGCHECK_THROW(helper.send(at::full({1}, rank, at::kInt), (rank + 1) % size, 2));
   EXPECT(receive->sourceRank() == x && x == (rank + size - 1) % size);
 
+  // Strided inputs. Each of the two tokens goes to the first expert and the last.
+  const at::Tensor ids = at::tensor({0, 0, size - 1, size - 1}).view({2, 2}).t();
+  const at::Tensor tokens = at::arange(6., at::kFloat).view({3, 2}).t(), sums = at::empty({2, 3});
+  const auto route = pgutils::ep::Experts(pg, size).route(ids);
+  const at::Tensor rows = at::empty({route.rows(), 3});
+  PGCHECK_THROW(route.dispatch(tokens, rows));
+  PGCHECK_THROW(route.combine(rows, at::full({}, 2.f).expand({2, 2}), sums));
+  EXPECT(sums.equal(4 * tokens));
+
   const C10dWork failed = helper.allreduce(at::zeros({rank + 1}));
   thrown<pgutils::MismatchError>([&] { PGCHECK_THROW(failed); });
   EXPECT(!failed->isSuccess() && failed->getFuture()->hasError());

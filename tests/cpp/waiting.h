@@ -26,6 +26,13 @@ SCENARIO(coalesced) {
   EXPECT(g->allgather(bits)->buffer().dtype() == DType::UInt4);
 }
 
+// Whichever thread fails the pending messages holds the lock that this receive's end needs.
+SCENARIO(abort_under_gil) {
+  const auto pending = g->recv({}, 1, 7);
+  g->abort("enough");
+  thrown<pgutils::PeerError>([&] { pending->wait(); });
+}
+
 SCENARIO(callbacks) {
   const int rank = g->getRank(), size = g->getSize();
   const int left = (rank + size - 1) % size, right = (rank + 1) % size;

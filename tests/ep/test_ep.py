@@ -1,5 +1,7 @@
 """pgutils.ep on the CPU, against the unsplit layer."""
 
+import weakref
+
 import ep_checks
 import pytest
 import torch
@@ -126,7 +128,10 @@ def test_the_gpus_general_route(pool, batch):
 def faults(group):
     cases = [(name, True) for name in ep_checks.FAULTS] + [("high id", False), ("low id", False)]
     assert all(ep_checks.fault(group, "cpu", *case) for case in cases)
-    ep_checks.other_routes(group, "cpu", False, r"rank 1: dispatch.* along the route of call")
+    number = group.stats().calls + 2  # of the second route
+    ep_checks.other_routes(
+        group, "cpu", False, rf"rank 1: dispatch.* along the route of call {number}\b"
+    )
     with pytest.raises(pgutils.Error, match=f"to expert {2**32}"):
         ep.Experts(group, 4).route(torch.tensor([[2**32]]))
     check_batch(group, Batch((2, 3)))
@@ -178,6 +183,28 @@ def wrong_calls(group):
 
 def test_wrong_arguments_reach_the_peers_and_leave_the_group_usable(pool):
     pool(2).run(wrong_calls)
+
+
+def test_each_call_lets_go_of_dropped_works(pool):
+    def check(group):
+        experts = ep.Experts(group, 2)
+        route = experts.route(IDS)
+        for call, argument in [
+            (experts.route, IDS),
+            (route.dispatch, X),
+            (route.combine, X[[0, 0]]),
+        ]:
+            x = torch.ones(2)
+            if group.rank:
+                group.recv()  # so that rank 0's call cannot end before it is dropped
+            group.allreduce(x, async_op=True)
+            if not group.rank:
+                group.send(0, 1)
+            held, x = weakref.ref(x), None
+            call(argument)
+            assert held() is None
+
+    pool(2).run(check)
 
 
 def test_options(pool):

@@ -193,6 +193,17 @@ def test_the_blocking_calls_of_mpi_have_a_deadline(start, stuck_in):
     assert ("TimeoutError" if stuck_in == "Split" else "ranks [1] timed out") in job.output()
 
 
+@pytest.mark.slow
+def test_a_rank_of_a_sound_job_may_outlast_its_peers(start):
+    def rank(notes):
+        pgutils.init(timeout=5).barrier()
+        time.sleep(13 * notes.rank)  # past the shortest deadline that MPI's steps are given
+        return notes.rank
+
+    job = start(Route("mpi", "aa"), rank)
+    assert job.statuses() == [0] and job.results() == [0, 1]
+
+
 @pytest.mark.parametrize("backend", ["c10d", "mpi"])
 def test_ranks_end_with_a_starter_that_is_killed(tmp_path, backend):
     rank = f"import os, time; open('{tmp_path}/%d' % os.getpid(), 'w'); time.sleep(120)"

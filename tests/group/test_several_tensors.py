@@ -4,8 +4,11 @@ import asyncio
 import collections
 import dataclasses
 import random
+import resource
+import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ import torch
 from routes import Route, run_on
 
 import pgutils
+import pgutils.testing
 from pgutils._native import core
 
 ROUTES = [Route("c10d", "aaa"), Route("c10d", "aba"), Route("mpi", "abc")]
@@ -42,6 +46,15 @@ def coalesced_has_the_bits_of_single_calls(group, device="cpu"):
     assert group.allreduce_coalesced([]) == []
     (got,) = group.allreduce_coalesced(x for x in [bytearray(b"\1")])
     assert got == bytes([group.size])
+
+
+def every_short_length_is_packed_whole(group):
+    whole = np.arange(50 * 64, dtype=np.uint8).reshape(50, 64)
+    expected = whole.copy()
+    for length, row in enumerate(expected):
+        row[1 : 1 + length] *= group.size
+    group.allreduce_coalesced([row[1 : 1 + length] for length, row in enumerate(whole)])
+    assert (whole == expected).all()
 
 
 def shared_elements_are_reduced_once(group, device="cpu"):
@@ -125,6 +138,7 @@ def an_object(seed, count):
     return collections.OrderedDict(
         plain=x,
         again=Holder([x]),
+        channels_last=x.view(count, 1, 2, 3).clone(memory_format=torch.channels_last),
         permuted=x.permute(2, 0, 1),
         sliced=x[::2, 1],
         expanded=x[:, :1].expand(count, 5, 3),
@@ -157,7 +171,8 @@ def check_object(got, seed, count):
         else:
             assert torch.equal(x.to_dense(), want.to_dense()), name
             assert x.requires_grad == want.requires_grad and x.is_leaf, name
-    assert got["permuted"].stride() == expected["permuted"].stride()
+    for name in ("plain", "permuted", "channels_last"):
+        assert got[name].stride() == expected[name].stride()
     assert got["expanded"].untyped_storage().nbytes() == count * 3 * 4
     assert got["sliced"].untyped_storage().nbytes() == got["sliced"].nbytes
     assert (
@@ -238,6 +253,28 @@ def receiving_asynchronously(group):
     assert asyncio.run(awaited()) == [{0}, {1}, {2}]
 
 
+def a_signal_handler_cannot_come_between_an_objects_parts(group):
+    errors = []
+
+    def handler(*_):
+        for call in (group.barrier, group.synchronize, lambda: group.allgather_object(0)):
+            with pytest.raises(pgutils.Error, match="signal handler") as caught:
+                call()
+            errors.append(caught.value)
+
+    def interrupt(*args):
+        signal.raise_signal(signal.SIGUSR1)
+        return real(*args)
+
+    real, before = np.empty, signal.signal(signal.SIGUSR1, handler)
+    try:
+        with mock.patch.object(np, "empty", interrupt):  # which makes room for each part
+            got = group.broadcast_object(np.ones(LARGE))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(errors) == 3 * (group.rank != 0) and got.sum() == LARGE and group.allreduce(1) == 3
+
+
 class Unreadable:
     def __reduce__(self):
         return int, ("not a number",)
@@ -262,6 +299,7 @@ def bad_objects_leave_the_group_usable(group):
 
 CHECKS = [
     coalesced_has_the_bits_of_single_calls,
+    every_short_length_is_packed_whole,
     shared_elements_are_reduced_once,
     ranks_agree_on_each_buffer,
     dtypes_that_only_move,
@@ -269,6 +307,7 @@ CHECKS = [
     only_a_views_elements_travel,
     asynchronous_calls_take_a_snapshot_and_keep_their_turn,
     receiving_asynchronously,
+    a_signal_handler_cannot_come_between_an_objects_parts,
     bad_objects_leave_the_group_usable,
 ]
 
@@ -279,3 +318,19 @@ CHECKS = [
 )
 def test_on_three_ranks(pool, route, check):
     run_on(pool, route, check)
+
+
+def page_faults_of_receiving(group):
+    parts = [torch.ones(1 << 18) for _ in range(16)]
+    faults = []
+    for _ in range(12):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        group.broadcast_object(parts)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return faults
+
+
+@pytest.mark.slow
+def test_many_parts_reuse_their_pages_in_a_fresh_process():
+    faults = pgutils.testing.run(page_faults_of_receiving, 2)[1]
+    assert sum(faults[4:]) < 2000  # one object has 4,096 pages

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import logging
 import math
 import queue
 import random
@@ -9,6 +10,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,6 +69,35 @@ def a_long_timeout_outlasts_the_groups(group):
         time.sleep(0.15 if group.rank == 0 else 0)
         assert call(7 + group.rank, timeout=timeout) == 7
         group.timeout = 60
+
+
+def idling(group):
+    calls = [
+        None,
+        lambda: group.broadcast_object(0, timeout=math.inf),
+        lambda: group.broadcast_object(0, timeout=math.inf, async_op=True).wait(),
+        lambda: group.recv(src=0, timeout=math.inf),
+        lambda: group.recv(src=0, timeout=math.inf, async_op=True).wait(),
+        lambda: group.recv(src=0, async_op=True).wait(math.inf),
+        lambda: group.recv(src=0),
+        lambda: group.broadcast_object(0, async_op=True).wait(),
+    ]
+    group.timeout = math.inf
+    with mock.patch.object(logging.getLogger("pgutils"), "handle") as handle:
+        if group.rank == 0:
+            time.sleep(32)
+            for rank in range(3, 7):
+                group.send(0, rank)
+        else:
+            calls[group.rank]()
+        if group.rank in (0, 3, 4, 5, 6):
+            group.broadcast_object(0, timeout=math.inf)
+    return handle.call_count
+
+
+@pytest.mark.slow
+def test_only_a_call_that_asks_for_no_deadline_waits_in_silence(pool):
+    assert run_on(pool, Route("c10d", "a" * 8), idling) == [0] * 6 + [1] * 2
 
 
 def bad_timeouts(group):

@@ -123,8 +123,9 @@ inline void send(Group& group, Numbers numbers, int peer, std::int64_t tag) {
   message.tag = tag;
   message.buffer = view_of(numbers);
   // Odd tags are lent to the wire, where they are long enough.
-  if (tag % 2) message.keeper.function = [](void*) { CHECK(false, "a lent send failed"); };
+  message.keeper.offered = tag % 2;
   group.send(message);
+  CHECK(!message.keeper.needed, "a lent send failed");
 }
 
 template <class F>

@@ -115,6 +115,15 @@ void Hold::take(PyObject* owner) noexcept {
   if (!storage_) PyErr_Clear();  // a subclass that hides its storage
 }
 
+void Hold::keep_for_good() noexcept {
+  Hold& heir = *new Hold;
+  heir.storage_ = std::exchange(storage_, nullptr);
+  std::lock_guard lock(HeldMemory::mutex);
+  heir.memory_ = memory_;
+  heir.freed_ = freed_;
+  if (link_) HeldMemory::link(heir);
+}
+
 bool Hold::is_last_user() const {
   if (!memory_) return false;
   std::lock_guard lock(HeldMemory::mutex);

@@ -27,6 +27,8 @@ class Hold {
   void release() noexcept {
     if (memory_ || storage_) let_go();
   }
+  // In place of release(): the memory is never freed.
+  void keep_for_good() noexcept;
   // Whether torch has freed the memory meanwhile, so that it lives for this call alone.
   bool is_last_user() const;
 

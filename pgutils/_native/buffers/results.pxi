@@ -29,7 +29,11 @@ cdef inline void put(object items, int index, object item) noexcept:
 
 
 cdef tuple shape_of(const View* view):
-    return tuple([view.shape[d] for d in range(view.ndim)])
+    cdef int d
+    shape = PyTuple_New(view.ndim)
+    for d in range(view.ndim):
+        put(shape, d, view.shape[d])
+    return shape
 
 
 cdef void free_result(object capsule) noexcept:

@@ -1,9 +1,7 @@
 // The table for C++ callers: collectives, messages and their works.
 #include <cstdio>
 
-#include "call/rules.h"
-#include "capi/arguments.h"
-#include "capi/work.h"
+#include "capi/call_work.h"
 #include "group/coalesced_call.h"
 
 namespace pgcore::capi {
@@ -17,28 +15,38 @@ Collective to_core(api::Collective what) {
   fail(ErrorKind::Value, "collective ", int(what), " is not known: upgrade pgutils");
 }
 
-void describe_values(const View& view, const Buffer& memory, api::Result& into) {
-  if (!memory.data()) return;
-  into.dtype = view.dtype;
-  into.data = memory.data();
-  into.count = view.count();
-}
-
-struct CallWork final : api::Work {
-  Operation& operation() override { return queued; }
-  void wait(double timeout, Interrupt interrupt) override {
-    group->wait(queued, timeout, interrupt);
-  }
-  bool cancel() override { return false; }
-  void finish(Interrupt interrupt) override { group->await(queued, -1, interrupt); }
-  void describe(api::Result& into) override {
-    describe_values(queued.call.out, queued.call.result, into);
-    into.sizes = queued.call.sizes.of.data();
-    into.size_count = queued.call.sizes.of.size();
+struct PlainWork final : CallWork {
+  void read(const api::Call& theirs) {
+    read_buffers(theirs, group->topology().rank, queued.call, packed);
   }
 
-  // A coalesced call with device memory: what it has on the host, then each of those on its stream.
-  void run_on_device() {
+  Buffer packed;  // a strided input that has to be flat
+};
+
+struct CoalescedWork final : CallWork {
+  void read(const api::Buffer* const* buffers, std::size_t count) {
+    begin_coalesced(coalesced, count, group->topology(), 0);
+    for (std::size_t index = 0; index < count; ++index) {
+      try {
+        View view;
+        void* const stream = buffers[index] ? read_buffer(buffers[index], view) : nullptr;
+        coalesced.add(view, queued.call.op);
+        if (view.on_device()) on_device.emplace_back(view, stream);
+      } catch (const Error& error) {
+        fail(error.kind, "buffers[", index, "]: ", error.what());
+      }
+    }
+    end_coalesced(coalesced, queued.call);
+    for (const Coalesced::Part* part : coalesced.alone()) {
+      if (part->on_device && part->way == Coalesced::Way::Copied) {
+        fail(ErrorKind::Value, "from C++, buffers on a device must not overlap: pass each once");
+      }
+    }
+  }
+
+  // With device memory: what it has on the host, then each of those on its stream.
+  void start(Interrupt interrupt) {
+    if (!coalesced.any_on_device()) return CallWork::start(interrupt);
     const Call& whole = queued.call;
     bool follows = coalesced.any_on_host();
     if (follows) group->run(queued.call);
@@ -57,8 +65,6 @@ struct CallWork final : api::Work {
     queued.complete();
   }
 
-  QueuedCall queued;
-  Buffer packed;  // a strided input that has to be flat
   Coalesced coalesced;
   std::vector<std::pair<View, void*>> on_device;  // those of `coalesced`, with their streams
 };
@@ -94,63 +100,6 @@ struct MessageWork final : api::Work {
   Message message;
   bool receives = false;
 };
-
-void read_coalesced(const api::Buffer* const* buffers, std::size_t count, CallWork& work) {
-  Call& call = work.queued.call;
-  work.coalesced.reserve(count);
-  for (std::size_t index = 0; index < count; ++index) {
-    try {
-      View view;
-      void* const stream = buffers[index] ? read_buffer(buffers[index], view) : nullptr;
-      work.coalesced.add(view, call.op);
-      if (view.on_device()) work.on_device.emplace_back(view, stream);
-    } catch (const Error& error) {
-      fail(error.kind, "buffers[", index, "]: ", error.what());
-    }
-  }
-  prepare_coalesced(call, work.coalesced, work.group->topology(), 0);
-  for (const Coalesced::Part& part : work.coalesced.parts()) {
-    if (part.on_device && part.way == Coalesced::Way::Copied) {
-      fail(ErrorKind::Value, "from C++, buffers on a device must not overlap: pass each once");
-    }
-  }
-}
-
-// `read(work)` describes the buffers.
-template <class Read>
-void start_collective(Handle* handle, Collective what, const api::Call& theirs, api::Work** started,
-                      Read read) {
-  const WithoutGil nogil;
-  Group& group = *handle->native;
-  std::unique_ptr<CallWork> work(new CallWork);  // not value-initialised: see View
-  work->join(*handle);
-  work->queued.finished_by_close = false;
-  Call& call = work->queued.call;
-  call.what = what;
-  call.timeout = theirs.timeout > 0 ? theirs.timeout : -1;
-  call.interrupt = nogil.interrupt;
-  try {
-    read_options(theirs, call);
-    read(*work);
-  } catch (const Error& rejection) {
-    refuse(call, rejection.what());
-    group.run(call);
-    throw;
-  }
-  if (work->coalesced.any_on_device()) {
-    work->run_on_device();
-    *started = work.release();
-    return;
-  }
-  try {
-    group.submit(work->queued);
-  } catch (const std::exception&) {
-    // It may have stayed in the queue, as a refusal.
-    if (!work->queued.done()) work->finish(nogil.interrupt);
-    throw;
-  }
-  *started = work.release();
-}
 
 template <bool kReceives>
 const api::Error* start_message(Handle* handle, const api::Buffer* buffer, std::int64_t peer,
@@ -207,17 +156,15 @@ void add_calls(api::Api& table) {
   table.collective = [](Handle* handle, const api::Call* call, api::Work** work) noexcept {
     return guarded([&] {
       const api::Call theirs = widen(call);
-      start_collective(handle, to_core(theirs.what), theirs, work, [&](CallWork& started) {
-        read_buffers(theirs, handle->native->topology().rank, started.queued.call, started.packed);
-      });
+      start_collective<PlainWork>(handle, to_core(theirs.what), theirs, work, theirs);
     });
   };
   table.allreduce_coalesced = [](Handle* handle, const api::Call* call,
                                  const api::Buffer* const* buffers, std::uint64_t count,
                                  api::Work** work) noexcept {
     return guarded([&] {
-      start_collective(handle, Collective::AllReduceCoalesced, widen(call), work,
-                       [&](CallWork& started) { read_coalesced(buffers, count, started); });
+      start_collective<CoalescedWork>(handle, Collective::AllReduceCoalesced, widen(call), work,
+                                      buffers, count);
     });
   };
   table.send = start_untimed<false>;
@@ -250,7 +197,7 @@ void add_calls(api::Api& table) {
   };
   table.result = [](api::Work* work) noexcept -> const api::Result* {
     std::call_once(work->described, [&] {
-      work->result = {sizeof(api::Result), DType::Int8, nullptr, 0, nullptr, 0, -1, -1};
+      work->result = {sizeof(api::Result), DType::Int8, nullptr, 0, nullptr, 0, -1, -1, 0};
       work->describe(work->result);
     });
     return &work->result;

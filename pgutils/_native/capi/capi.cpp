@@ -225,6 +225,7 @@ PyObject* make_capsule(int (*describe)(PyObject*, Handle*)) {
   add_set_up(table);
   add_groups(table);
   add_calls(table);
+  add_experts(table);
   g_describe = describe;
   // A child has none of the threads that were in set-up.
   pthread_atfork([] { g_state->mutex.lock(); }, [] { g_state->mutex.unlock(); },

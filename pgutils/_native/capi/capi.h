@@ -71,7 +71,8 @@ Struct widen(const Struct* theirs) {
   return ours;
 }
 
-// The part of the table that is in calls.cpp.
+// The parts of the table that are in calls.cpp and experts.cpp.
 void add_calls(api::Api& table);
+void add_experts(api::Api& table);
 
 }  // namespace pgcore::capi

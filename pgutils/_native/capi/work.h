@@ -8,6 +8,14 @@ namespace pgcore::capi {
 // Where the works of C++ callers end.
 Completions& completions();
 
+// Of a result that the extension allocated.
+inline void describe_values(const View& view, const Buffer& memory, api::Result& into) {
+  if (!memory.data()) return;
+  into.dtype = view.dtype;
+  into.data = memory.data();
+  into.count = view.count();
+}
+
 struct Callback {
   void (*run)(void* argument);
   void* argument;

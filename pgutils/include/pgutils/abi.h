@@ -17,7 +17,7 @@ namespace pgutils::abi {
 
 inline constexpr char kCapsule[] = "pgutils._native.core._C_API";
 inline constexpr std::uint32_t kMajor = 1;
-inline constexpr std::uint32_t kMinor = 1;
+inline constexpr std::uint32_t kMinor = 2;
 
 struct Group;
 struct Work;
@@ -65,6 +65,13 @@ struct Call {
   std::uint64_t send_size_count;
 };
 
+struct Experts {
+  std::uint32_t size;
+  std::int64_t num_experts;
+  std::int64_t max_tokens, capacity;  // 0 if not given
+  std::int64_t align;
+};
+
 // These two belong to the extension, and last as long as the handle that they describe.
 struct GroupInfo {
   std::uint32_t size;
@@ -82,6 +89,7 @@ struct Result {
   const std::int64_t* sizes;
   std::uint64_t size_count;
   std::int64_t source, tag;  // of a receive
+  std::int64_t rows;         // of a route, whose `data` are its offsets, and `sizes` its counts
 };
 
 // A function that can fail returns null or an error, which the caller passes to `free_error`. Any
@@ -142,6 +150,17 @@ struct Api {
   // Unless this fails, `run(argument)` is called once, when the work has ended: here if it has, and
   // otherwise on a thread of the extension's. The work must not be released before that call.
   const Error* (*add_callback)(Work*, void (*run)(void*), void* argument);
+
+  // Version 1.2. Of a Call, only `timeout` counts, and for a route `in`, the ids.
+  const Error* (*local_experts)(Group*, const Experts*, std::int64_t* begin, std::int64_t* end);
+  // Its work is complete at once. The calls along it need it only until they have started.
+  const Error* (*route)(Group*, const Call*, const Experts*, Work**);
+  // A single output may be null, to have the result allocated.
+  const Error* (*dispatch)(Group*, const Call*, Work* route, const Buffer* const* inputs,
+                           std::uint64_t input_count, const Buffer* const* outputs,
+                           std::uint64_t output_count, Work**);
+  // The inputs are the rows, and then the weights or null.
+  decltype(dispatch) combine;
 };
 
 }  // namespace pgutils::abi

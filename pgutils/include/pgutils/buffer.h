@@ -255,6 +255,32 @@ struct Output {
   bool given = false;
 };
 
+namespace detail {
+
+// A list of Input or Output as the table takes it, with null for one that is not given.
+template <class Parameter>
+class Buffers {
+ public:
+  explicit Buffers(std::vector<Parameter> parameters) : parameters_(std::move(parameters)) {
+    plain_.reserve(parameters_.size());
+    for (const Parameter& each : parameters_) {
+      plain_.push_back(each.buffer.memory.describe());
+      pointers_.push_back(each.given ? &plain_.back() : nullptr);
+    }
+  }
+  Buffers(const Buffers&) = delete;
+
+  const abi::Buffer* const* data() const { return pointers_.data(); }
+  std::size_t size() const { return pointers_.size(); }
+
+ private:
+  std::vector<Parameter> parameters_;
+  std::vector<abi::Buffer> plain_;
+  std::vector<const abi::Buffer*> pointers_;
+};
+
+}  // namespace detail
+
 // A parameter that takes one length for each rank: a vector of any integer type, a std::cref of
 // one, or a list in braces. `{}` gives none.
 struct Sizes {

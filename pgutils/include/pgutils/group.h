@@ -108,18 +108,11 @@ class Group {
   }
   // Reduces each buffer in place, as one call. Their shapes and dtypes may differ.
   WorkPtr allreduce_coalesced(std::vector<Output> buffers, ReduceOptions options = {}) {
-    const auto kept = std::make_shared<const std::vector<Output>>(std::move(buffers));
-    std::vector<abi::Buffer> plain;
-    std::vector<const abi::Buffer*> pointers;
-    plain.reserve(kept->size());
-    for (const Output& each : *kept) {
-      plain.push_back(each.buffer.memory.describe());
-      pointers.push_back(each.given ? &plain.back() : nullptr);
-    }
+    const auto kept = std::make_shared<const detail::Buffers<Output>>(std::move(buffers));
     const abi::Call whole = call(What::AllReduce, options.timeout, 0, 0, options.reduceOp);
     auto work = std::make_shared<Work>(api_);
     work->output_owner_ = kept;
-    detail::check(api_, api_->allreduce_coalesced(handle_, &whole, pointers.data(), pointers.size(),
+    detail::check(api_, api_->allreduce_coalesced(handle_, &whole, kept->data(), kept->size(),
                                                   &work->handle_));
     return work;
   }
@@ -197,6 +190,8 @@ class Group {
 
  private:
   friend class PgHelper;
+  friend class ep::Experts;
+  friend class ep::Route;
   using What = abi::Collective;
 
   static abi::Call call(What what, Seconds timeout, int root = 0, std::int64_t dim = 0,

@@ -1,6 +1,7 @@
 // The C++ interface of pgutils. It is header-only, and needs neither torch nor MPI.
 #pragma once
 
+#include <pgutils/ep.h>
 #include <pgutils/helper.h>
 
 #include <cstdlib>

@@ -8,6 +8,11 @@
 
 namespace pgutils {
 
+namespace ep {
+class Experts;
+class Route;
+}  // namespace ep
+
 using Seconds = std::chrono::duration<double>;
 
 // It completes whether or not anyone waits. Its buffers are in use until then, so its destructor
@@ -69,6 +74,8 @@ class Work {
  private:
   friend class Group;
   friend class WorkPtr;
+  friend class ep::Experts;
+  friend class ep::Route;
 
   const abi::Result& result() {
     wait();
