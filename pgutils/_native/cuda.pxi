@@ -133,6 +133,7 @@ cdef class CudaDispatcher:
             raise
         _event = profile("allreduce", &call.input, x, None)
         run_blocking(self.group.native[0], call)
+        settle_ended()
 
 
 cdef int map_outbox(

@@ -124,18 +124,3 @@ cdef class Link:
     def send_raw(self, int rank, string frame):
         with nogil:
             self.group.native.link().send_raw(rank, frame)
-
-
-# Inputs of failed calls, which a send that cannot be cancelled may still read.
-cdef list kept_inputs = []
-
-
-cdef void keep_input(void* source) noexcept with gil:
-    kept_inputs.append(<object>source)
-    if hasattr(<object>source, "untyped_storage"):  # a tensor may be given another
-        kept_inputs.append((<object>source).untyped_storage())
-
-
-cdef void keep_work(void* work) noexcept with gil:
-    (<Work>work).kept = True
-    kept_inputs.append(<object>work)
