@@ -19,9 +19,10 @@ COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-pthread", "-I.", "-Isrc", "-Ipgutils/include"]
 BUILDS = {
     "plain": ["-O3", "-Wall", "-Wextra"],
-    "asan": ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    # Instrumented code takes longer to optimise than to run.
+    "asan": ["-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     # It cannot see the fences of the sleep protocol, which order no data.
-    "tsan": ["-O1", "-g1", "-fsanitize=thread", "-w"],
+    "tsan": ["-O0", "-g1", "-fsanitize=thread", "-w"],
     "aarch64": ["-O3", "-Wall", "-Wextra", "-static"],
 }
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -61,13 +62,8 @@ def compile_once(tmp_path_factory):
 
     @functools.cache
     def compile_once(source, build):
-        flags = FLAGS + BUILDS[build]
-        if build in ("asan", "tsan") and (
-            source.parent.name == "reduce" or source.stem in ("cuda", "test_core", "test_net")
-        ):
-            flags += ["-O0"]  # instrumented, these take far longer to optimise than to run
         target = folder / f"{build}-{source.parent.name}-{source.stem}.o"
-        run([*compiler(build), *flags, "-c", source, "-o", target])
+        run([*compiler(build), *FLAGS, *BUILDS[build], "-c", source, "-o", target])
         return target
 
     return compile_once
