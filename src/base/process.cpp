@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <signal.h>
-#include <unistd.h>
 
 #include <random>
 
@@ -10,10 +9,14 @@ namespace pgcore {
 
 namespace {
 
-std::uint64_t first_identity() {
-  pthread_atfork(nullptr, nullptr, [] { g_process += std::uint64_t(getpid()) + 1; });
+std::uint64_t draw_identity() {
   std::random_device random;
   return std::uint64_t{random()} << 32 | random();
+}
+
+std::uint64_t first_identity() {
+  pthread_atfork(nullptr, nullptr, [] { g_process = draw_identity(); });
+  return draw_identity();
 }
 
 }  // namespace

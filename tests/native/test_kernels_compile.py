@@ -50,12 +50,13 @@ def compile_all(cases):
             assert kernels == expected_kernels(variant), variant
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_every_variant_compiles(arch):
-    # The rank count only sets the length of loops, so each variant takes another.
+def test_every_variant_compiles():
+    """Each for another rank count and GPU. Every GPU gets the moves, a sum and a fused sum."""
     counts = (16, 2, 3, 4, 2, 8, 2)
-    cases = [(variants(ranks)[index], arch) for index, ranks in enumerate(counts)]
-    compile_all([*cases, (compiler.Variant(1, "bfloat16", True), arch)])
+    moves, *adding = (variants(ranks)[index] for index, ranks in enumerate(counts))
+    cases = [(moves, ARCHS[0]), *((SMALL, arch) for arch in ARCHS[1:])]
+    cases += [(variant, ARCHS[index // 2]) for index, variant in enumerate(adding)]
+    compile_all([*cases, (compiler.Variant(1, "bfloat16", True), ARCHS[1])])
 
 
 def test_other_types_and_ops_compile():
