@@ -4,6 +4,7 @@ Each case stands beside what it should cost. All results are checked, outside th
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -45,9 +46,12 @@ def _pending(group: pgutils.Group, case: str, count: int) -> float:
 
 def pending(group: pgutils.Group) -> Iterator[Row]:
     """100,000 messages from each sender, beside 10,000"""
+    # As timeit does. A full collection walks all of torch, and the best of few short runs has none.
+    gc.disable()
     for case in ("source by source", "tags in reverse", "receives posted in reverse"):
         many, few = (min(_pending(group, case, n) for _ in range(3)) for n in (10 * FEW, FEW))
         yield case, many, few
+    gc.enable()
 
 
 def _side_by_side(group: pgutils.Group, calls: int, *cases: Callable[[], Any]) -> list[float]:

@@ -44,6 +44,8 @@ cdef class Coalesced:
         begin_coalesced(self.native, len(owners), group.native.topology(), ALONE_ON_DEVICE)
         try:
             for index in range(len(owners)):
+                if index + 2 < len(owners) and is_plain_tensor(owners[index + 2]):
+                    tensor_fields.prefetch(owners[index + 2])
                 x = owners[index]
                 view.kind, view.device = Kind.Absent, kHost
                 owner = describe(x, &view)

@@ -44,23 +44,21 @@ void Coalesced::add(const View& buffer, ReduceOp op) {
   }
   if (!(dtypes_ >> int(buffer.dtype) & 1)) add_dtype(buffer.dtype, op);
 
-  // Each has a digest of its own first, which the processor works out beside the last one's. A
-  // scalar meets a vector of one, as in any call.
-  std::uint64_t own = std::uint64_t(buffer.dtype) << 56 | std::uint64_t(buffer.on_device()) << 55 |
-                      std::uint64_t(std::max(buffer.ndim, 1)) << 48;
-  if (buffer.ndim == 0) own = mix(own, 1);
+  // A scalar meets a vector of one, as in any call. No memory holds 2^48 elements.
+  const std::uint64_t length = buffer.ndim ? buffer.shape[0] : 1;
+  digest_ = mix(digest_, length << 16 | std::max(buffer.ndim, 1) << 8 | buffer.on_device() << 7 |
+                             int(buffer.dtype));
   std::size_t bytes = itemsize(buffer.dtype);
   bool usual = buffer.writable;
   for (int d = buffer.ndim; d--;) {
-    own = mix(own, buffer.shape[d]);
+    if (d > 0) digest_ = mix(digest_, lengths_.emplace_back(buffer.shape[d]));
     usual &= buffer.strides[d] == std::int64_t(bytes);
     bytes *= buffer.shape[d];
   }
-  digest_ = mix(digest_, own);
+  if (buffer.ndim > 1) lengths_.push_back(length);
 
   Part& part = parts_.emplace_back(buffer, bytes);
   if (!usual) add_unusual(buffer);
-  for (int d = 0; buffer.ndim > 1 && d < buffer.ndim; ++d) lengths_.push_back(buffer.shape[d]);
   on_device_ += buffer.on_device();
   if (bytes >= (buffer.on_device() ? alone_on_device_ : alone_on_host_)) {
     part.way = Way::Copied;
@@ -140,7 +138,7 @@ std::string Coalesced::describe() const {
     shape.dtype = part.dtype;
     shape.ndim = part.ndim;
     shape.shape[0] = part.bytes / itemsize(part.dtype);
-    for (int d = 0; part.ndim > 1 && d < part.ndim; ++d) shape.shape[d] = *lengths++;
+    for (int d = part.ndim; part.ndim > 1 && d--;) shape.shape[d] = *lengths++;
     const std::string text = pgcore::describe(shape) + (part.on_device ? " on cuda" : "");
     if (runs.empty() || runs.back().first != text) runs.emplace_back(text, 0);
     ++runs.back().second;

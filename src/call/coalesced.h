@@ -87,7 +87,7 @@ class Coalesced {
 
   std::vector<Part> parts_;
   std::vector<Part*> alone_;
-  std::vector<std::int64_t> lengths_;  // the shapes of more than one dim, end to end
+  std::vector<std::int64_t> lengths_;  // the shapes of more than one dim, each from its last
   std::vector<View> strided_;
   std::uint64_t dtypes_ = 0;             // a bit for each that occurs
   std::array<Pack, kDTypeCount> packs_;  // set only for those

@@ -11,6 +11,14 @@ cdef extern from "buffers/hold.h" namespace "pgcore::libtorch":
     cdef cppclass Holds:
         void take(list owners) except +set_python_error
 
+cdef extern from "buffers/fields.h" namespace "pgcore::libtorch":
+    cdef cppclass Fields:
+        void forget()
+        bint found()
+        void prefetch(object tensor)
+
+    Fields tensor_fields "pgcore::libtorch::g_fields"
+
 cdef object ndarray = numpy.ndarray
 
 # By DType; None where numpy has no such type.
@@ -63,11 +71,18 @@ cpdef bint load_torch(bint exchange=True, bint libtorch=True) except *:
                 prepare_holds(
                     tensor_type, sample, sample._cdata, storage._cdata, storage.data_ptr()
                 )
+                if not reads_rightly(sample):  # now from its fields
+                    tensor_fields.forget()
                 return True
     except AttributeError:
         pass
     disconnect_libtorch()
     return False
+
+
+def reads_tensor_fields():
+    """Whether, of the tensors that libtorch would describe, the usual ones are read directly."""
+    return tensor_fields.found()
 
 
 cdef bint reads_rightly(object sample) except *:
@@ -80,6 +95,7 @@ cdef bint reads_rightly(object sample) except *:
         fast.data == slow.data and fast.dtype == slow.dtype and fast.device == slow.device
         and fast.strides[0] == slow.strides[0] and fast.strides[1] == slow.strides[1]
         and not describe_by_libtorch(sample.conj(), fast)
+        and describe_by_libtorch(sample.imag, fast) and fast.dtype == DType.Float32
         and not describe_by_libtorch(sample.conj().imag, fast)
     )
 

@@ -9,31 +9,11 @@
 #include <mutex>
 #include <utility>
 
-#include "buffers/libtorch.h"
+#include "buffers/fields.h"
 
 namespace pgcore::libtorch {
 
 namespace {
-
-using Deleter = void (*)(void*);
-
-// The beginnings of c10::StorageImpl and c10::TensorImpl.
-struct Storage {
-  void* methods;
-  std::uint64_t references;
-  void* data;
-  Deleter deleter;
-  void* allocation;  // the deleter's argument
-};
-struct Tensor {
-  void* methods;
-  std::uint64_t references;
-  Storage* storage;
-};
-
-Tensor* implementation_of(PyObject* tensor) {
-  return reinterpret_cast<Tensor*>(*handle_of(tensor));
-}
 
 PyTypeObject* g_tensor_type = nullptr;
 Deleter g_cpu_deleter = nullptr;  // that of torch's allocator, once a sample has passed
@@ -98,6 +78,9 @@ void prepare_holds(PyObject* tensor_type, PyObject* sample, std::uintptr_t imple
     pthread_atfork([] { HeldMemory::mutex.lock(); }, unlock, unlock);
   }
   g_enabled = true;
+  if (View view; describe(sample, view)) {
+    g_fields.find(*implementation_of(sample), view, g_cpu_deleter, HeldMemory::free_unless_held);
+  }
 }
 
 void Hold::take(PyObject* owner) noexcept {

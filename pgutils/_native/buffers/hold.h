@@ -12,6 +12,7 @@ namespace pgcore::libtorch {
 // Names torch.Tensor, and looks for the fields that a Hold uses in `sample`, a new CPU tensor whose
 // TensorImpl, StorageImpl and memory are at these addresses, or 0. If they are not where expected
 // then, as for any memory that torch's CPU allocator did not give, a Hold keeps the storage only.
+// If they are, it has `Fields` look for the rest.
 void prepare_holds(PyObject* tensor_type, PyObject* sample, std::uintptr_t implementation,
                    std::uintptr_t storage, std::uintptr_t data);
 

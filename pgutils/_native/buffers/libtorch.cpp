@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "buffers/fields.h"
+
 namespace pgcore::libtorch {
 
 namespace {
@@ -49,6 +51,23 @@ bool is_narrower(Handle handle, DType dtype) {
   return g_functions.scalar_type(handle, &type) != 0 || type > 1;
 }
 
+[[gnu::noinline]] bool ask_libtorch(PyObject* tensor, View& view) noexcept {
+  const Handle handle = handle_of(tensor);
+  try {
+    dlpack::Tensor described;
+    g_functions.to_dlpack(handle, &described);
+    dlpack::describe(described, view);
+    if (is_only_an_offset(handle, view) || is_narrower(handle, view.dtype) ||
+        g_functions.is_neg(handle) || (is_complex(view.dtype) && g_functions.is_conj(handle))) {
+      return false;
+    }
+  } catch (const std::exception&) {
+    return false;
+  }
+  g_fields.learn(*implementation_of(tensor), view);
+  return true;
+}
+
 }  // namespace
 
 bool connect(PyObject* sample, std::uintptr_t implementation) {
@@ -64,21 +83,14 @@ bool connect(PyObject* sample, std::uintptr_t implementation) {
   return g_connected;
 }
 
-void disconnect() { g_connected = false; }
+void disconnect() {
+  g_connected = false;
+  g_fields.forget();
+}
 
 bool describe(PyObject* tensor, View& view) noexcept {
-  if (!g_connected) return false;
-  const Handle handle = handle_of(tensor);
-  if (!*handle) return false;
-  try {
-    dlpack::Tensor described;
-    g_functions.to_dlpack(handle, &described);
-    dlpack::describe(described, view);
-    if (is_only_an_offset(handle, view) || is_narrower(handle, view.dtype)) return false;
-    return !g_functions.is_neg(handle) && !(is_complex(view.dtype) && g_functions.is_conj(handle));
-  } catch (const std::exception&) {
-    return false;
-  }
+  if (!g_connected || !*handle_of(tensor)) return false;
+  return g_fields.describe(*implementation_of(tensor), view) || ask_libtorch(tensor, view);
 }
 
 }  // namespace pgcore::libtorch
