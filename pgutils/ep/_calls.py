@@ -27,6 +27,12 @@ def _known(x: Tensor) -> Tensor:
     return x if x.dtype in _KNOWN_TO_CORE else as_bits(x)
 
 
+def _signed(ids: Tensor) -> Tensor:
+    """As int64. An id that is too large for that stays out of range, and never becomes -1."""
+    wide = ids.long()
+    return wide.where(wide >= 0, torch.iinfo(wide.dtype).max) if ids.dtype == torch.uint64 else wide
+
+
 def _route_on_host(group: Group, text: str, ids: Tensor, options: Options) -> Routed:
     local = core.expert_range(options.num_experts, group.size, group.rank)
     counts, offsets, head = new_tables(ids, len(local))
@@ -40,7 +46,7 @@ def route(group: Group, ids: Tensor, options: Options) -> tuple[Routed, int]:
         text, options = _checks.route(ids, options, group.size)
         if ids.is_cuda:
             _gpu.check_route(group, ids, options)
-        ids = _dense(ids.long())
+        ids = _dense(_signed(ids))
     except Exception as error:
         refuse(group, "route", error)
         raise

@@ -134,6 +134,8 @@ def faults(group):
     )
     with pytest.raises(pgutils.Error, match=f"to expert {2**32}"):
         ep.Experts(group, 4).route(torch.tensor([[2**32]]))
+    with pytest.raises(pgutils.Error, match="routed a token to expert"):
+        ep.Experts(group, 4).route(torch.tensor([[2**64 - 1]], dtype=torch.uint64))
     check_batch(group, Batch((2, 3)))
 
 
