@@ -1,5 +1,6 @@
 """The benchmark's JSON as Markdown tables."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -33,7 +34,7 @@ def _bold(ratio: float | None) -> str:
     return f"**{figure(ratio)}**" if ratio else "n/a"
 
 
-def comparison(reports: Sequence[Report], per_rank: bool = False) -> str:
+def comparison(reports: Sequence[Report]) -> str:
     """A table for each collective: the times, then each peer's time over each of ours."""
     sections = []
     for call in dict.fromkeys(r.case[:3] for report in reports for r in report.results):
@@ -46,7 +47,7 @@ def comparison(reports: Sequence[Report], per_rank: bool = False) -> str:
                 lines.setdefault(r.contender, [None] * len(sizes))[sizes.index(r.bytes)] = r
             if lines:
                 body += _block(report.ranks, lines)
-                labels = [text.size(size // report.ranks if per_rank else size) for size in sizes]
+                labels = list(map(text.size, sizes))
         title = f"{call[0]}, {call[1]}" if labels != ["0 B"] else call[0]
         header = [
             "Ranks",
@@ -76,20 +77,36 @@ def _block(ranks: int, lines: dict[str, list[Result | None]]) -> list[list[str]]
     return rows
 
 
-def ratios(reports: Sequence[Report]) -> str:
-    """A row for each collective and run: our time, and in bold the one peer's over it."""
-    sizes = sorted({r.bytes for r in reports[0].results if r.collective == "allreduce"})
-    rows = [["Call", "Ranks", *map(text.size, sizes), "Geometric mean"]]
-    for call in dict.fromkeys(r.collective for r in reports[0].results):
-        for index, report in enumerate(reports):
-            results = [r for r in report.results if r.collective == call]
-            ours = results[::2]
-            found = list(map(_ratio, ours, results[1::2]))
-            cells = [f"{_time(r)} {_bold(ratio)}" for r, ratio in zip(ours, found, strict=True)]
-            mean = statistics.geometric_mean(filter(None, found)) if all(found) else None
-            cells += [""] * (len(sizes) - len(cells))
-            rows.append(["" if index else call, str(report.ranks), *cells, _bold(mean)])
+def ratios(reports: Sequence[Report], per_rank: bool = False) -> str:
+    """A row for each collective and rank count: the first contender's time, and in bold the
+    strongest other's over it. Of runs beside several MPIs, the one with the least ratio counts, and
+    that MPI's initial follows."""
+    found: dict[str, dict[int, dict[int, list[tuple[Result, float | None, str]]]]] = {}
+    several = len({mpi_name(report) for report in reports}) > 1
+    for report in reports:
+        initial = f" {mpi_name(report)[0].upper()}" if several else ""
+        for _, (ours, *peers) in itertools.groupby(report.results, lambda result: result.case):
+            row = found.setdefault(ours.collective, {}).setdefault(report.ranks, {})
+            cell = row.setdefault(ours.bytes, [])
+            cell += [(ours, _ratio(ours, peer), initial) for peer in peers or [None]]
+    ranks, sizes = next(iter(next(iter(found.values())).items()))
+    labels = [text.size(size // ranks if per_rank else size) for size in sizes]
+    rows = [["Call", "Ranks", *labels, "Geometric mean"]]
+    for call, by_ranks in found.items():
+        for index, (ranks, row) in enumerate(by_ranks.items()):
+            # A peer with no ratio counts as the strongest: leaving it out would flatter.
+            least = [min(cell, key=lambda each: each[1] or 0) for cell in row.values()]
+            cells = [f"{_time(ours)} {_bold(ratio)}{initial}" for ours, ratio, initial in least]
+            known = [ratio for _, ratio, _ in least if ratio]
+            mean = statistics.geometric_mean(known) if len(known) == len(least) else None
+            cells += [""] * (len(labels) - len(cells))
+            rows.append(["" if index else call, str(ranks), *cells, _bold(mean)])
     return table(rows)
+
+
+def mpi_name(report: Report) -> str:
+    """As in "intel", "open" or "mpich"."""
+    return report.software.get("mpi", "none").split()[0].lower()
 
 
 def dtypes(reports: Sequence[Report]) -> str:
@@ -131,9 +148,8 @@ def scaling(reports: Sequence[Report]) -> str:
 
 def notes(reports: Sequence[Report]) -> str:
     """The machine, the versions, and why any cell is empty."""
-    first = reports[0]
-    versions = ", ".join(f"{name} {version}" for name, version in first.software.items())
-    lines = [f"{text.machine(first)}. {versions}."]
+    software = dict.fromkeys(pair for report in reports for pair in report.software.items())
+    lines = [f"{text.machine(reports[0])}. {', '.join(map(' '.join, software))}."]
     if any(report.hardware.get("ranks_per_gpu", 1) > 1 for report in reports):
         lines.append(
             "Ranks share a GPU, so these compare kernels and predict nothing about a cluster."

@@ -1,13 +1,15 @@
 """Measures the tables of the performance page, and prints them as Markdown.
 
-    python benchmarks/tables.py allreduce others --ranks 2,4,8 --out results
+    python benchmarks/tables.py allreduce parts --ranks 2,4,8 --out results
     python benchmarks/tables.py allreduce --out results --stored
 
-Flags after `--` go to `pgutils bench`, and win over the table's own.
+Flags after `--` go to `pgutils bench`, and win over the table's own. To stand beside the fastest of
+several MPIs, measure `mpi`, `whole` and `parts` in the environment of each, with the same `--out`.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import shlex
@@ -26,6 +28,9 @@ from pgutils._cli.bench.report import Report
 CPU_SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
 GPU_SIZES = [8 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20]
 NETWORK_CALLS = "allreduce allgather reduce_scatter alltoall broadcast pingpong barrier"
+PART_SIZES = [64, 4 << 10, 64 << 10, 1 << 20]
+# A large call's first dozen try each way to move its data.
+WARM = "-w 12"
 GPU = "--device cuda -d bfloat16"
 
 
@@ -39,41 +44,61 @@ class Table:
     ranks_per_core: int = 1
     ranks_per_host: int = 0  # on pretend hosts
     fills_cores: bool = False  # the ranks divide all of the machine's cores among them
+    each_mpi: bool = False  # runs beside other MPIs are kept, and shown together
     render: Callable[[Sequence[Report]], str] | None = None
 
 
 TABLES = {
     "allreduce": Table(
-        "All-reduce", "allreduce --input numpy,torch,shared", CPU_SIZES, "mpi,gloo,dist"
+        "All-reduce", f"allreduce --input numpy,torch,shared {WARM}", CPU_SIZES, "mpi,gloo,dist"
     ),
-    "others": Table(
-        "Other collectives, by the size of one rank's part",
-        "allgather allgatherv reduce_scatter alltoall --time 0.05",
-        [64, 4 << 10, 64 << 10, 1 << 20],
-        "mpi,gloo",
-        per_rank=True,
+    "mpi": Table(
+        "All-reduce, beside the fastest MPI",
+        f"allreduce {WARM}",
+        CPU_SIZES,
+        "mpi",
+        each_mpi=True,
+        render=render.ratios,
     ),
-    "rewritten": Table(
+    "whole": Table(
+        "With the input written before each call, beside the fastest MPI",
+        f"allreduce reduce broadcast pingpong barrier allgather_object --rewrite {WARM}",
+        PART_SIZES,
+        "mpi",
+        each_mpi=True,
+        render=render.ratios,
+    ),
+    "parts": Table(
         "With the input written before each call, by the size of one rank's part",
-        "allreduce allgather reduce_scatter alltoall broadcast pingpong --rewrite",
-        [64, 4 << 10, 64 << 10, 1 << 20],
+        f"allgather allgatherv reduce_scatter alltoall alltoallv gather scatter --rewrite {WARM}",
+        PART_SIZES,
         "mpi",
         per_rank=True,
+        each_mpi=True,
+        render=functools.partial(render.ratios, per_rank=True),
     ),
-    "cores": Table(
-        "Several cores a rank",
-        "allreduce fused allgather -d bfloat16",
-        [64 << 10, 1 << 20, 16 << 20, 64 << 20],
-        fills_cores=True,
+    "shared": Table(
+        "In Group.empty, beside plain memory",
+        "allreduce reduce_scatter allgather alltoall broadcast "
+        f"--input shared,numpy --rewrite {WARM}",
+        CPU_SIZES[1:],
+        render=render.ratios,
     ),
-    "latency": Table(
-        "Barrier, ping-pong and objects",
-        "barrier pingpong allgather_object",
-        CPU_SIZES[:4],
-        "mpi,gloo",
-    ),
+    **{
+        name: Table(
+            title,
+            f"allreduce -d bfloat16 {flags} {WARM}",
+            [64 << 10, 1 << 20, 16 << 20, 64 << 20],
+            fills_cores=True,
+            render=render.ratios,
+        )
+        for name, title, flags in [
+            ("cores", "Several cores a rank, beside one thread", ""),
+            ("matmul", "The same, with a matrix product before each call", "--matmul"),
+        ]
+    },
     "dtypes": Table(
-        "16-bit floats", "-d float32,bfloat16,float16", CPU_SIZES, render=render.dtypes
+        "16-bit floats", f"-d float32,bfloat16,float16 {WARM}", CPU_SIZES, render=render.dtypes
     ),
     "fused": Table("All-reduce, residual and RMSNorm", "fused -d bfloat16", GPU_SIZES),
     "gpu": Table(
@@ -126,17 +151,21 @@ def on_cores(count: int) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
-def measure(
-    table: Table, ranks: int, path: Path, extra: list[str], args: argparse.Namespace
-) -> int:
+def bench_flags(table: Table, ranks: int, against: str | None = None) -> list[str]:
     sizes = ",".join(str(size * ranks if table.per_rank else size) for size in table.sizes)
-    peers = table.peers if args.against is None else args.against
-    flags = [*shlex.split(table.flags), "--sizes", sizes, "-J", str(path)]
+    flags = [*shlex.split(table.flags), "--sizes", sizes]
     if table.ranks_per_host:
         flags += ["--hosts", str(max(2, ranks // table.ranks_per_host))]
     if table.fills_cores:
         flags += ["--cores", str(max(1, len(os.sched_getaffinity(0)) // ranks))]
-    flags += [*(["--against", peers] if peers else []), *extra]
+    peers = table.peers if against is None else against
+    return flags + (["--against", peers] if peers else [])
+
+
+def measure(
+    table: Table, ranks: int, path: Path, extra: list[str], args: argparse.Namespace
+) -> int:
+    flags = [*bench_flags(table, ranks, args.against), "-J", str(path), *extra]
     # Progress goes to stderr, and leaves stdout to the Markdown.
     command = [sys.executable, "-m", "pgutils", "bench", "--ranks", str(ranks), *flags]
     path.unlink(missing_ok=True)
@@ -160,17 +189,20 @@ def show(name: str, args: argparse.Namespace, extra: list[str]) -> bool:
         path = args.out / f"{name}-{ranks}.json"
         if not args.stored and measure(table, ranks, path, extra, args) != 0:
             ok = False
-        if not path.exists():
-            print(f"{name}: no result for {ranks} ranks in {path}", file=sys.stderr)
+        if table.each_mpi and path.exists():
+            path.replace(path.with_stem(f"{path.stem}-{render.mpi_name(Report.load(path))}"))
+        runs = sorted(args.out.glob(f"{path.stem}{'-*' if table.each_mpi else ''}.json"))
+        if not runs:
+            print(f"{name}: no result for {ranks} ranks in {args.out}", file=sys.stderr)
             ok = False
-            continue
-        reports.append(Report.load(path))
-        if args.plot:
-            plot.save(reports[-1], path.with_suffix(".svg"))
+        for run in runs:
+            reports.append(Report.load(run))
+            if args.plot:
+                plot.save(reports[-1], run.with_suffix(".svg"))
     if not reports:
         print(f"{name}: nothing to show for --ranks {args.ranks}", file=sys.stderr)
         return False
-    body = table.render(reports) if table.render else render.comparison(reports, table.per_rank)
+    body = table.render(reports) if table.render else render.comparison(reports)
     print(f"### {table.title}\n\n{body}\n\n{render.notes(reports)}\n", flush=True)
     return ok and not any(result.failed for report in reports for result in report.results)
 

@@ -112,6 +112,7 @@ def test_a_missing_peer_fails_the_run_but_not_the_rest():
         ("--ranks 3 --hosts 2", "a multiple of --hosts"),
         ("--ranks 2 --network shm", "needs --hosts"),
         ("--device cuda --rewrite", "need --device cpu"),
+        ("experts --against gloo", "use --against mpi"),
         ("--ranks 2 -J missing/run.json", "a folder that exists"),
         ("--from bad.json", "not the JSON of"),
         ("--from new.json", "upgrade pgutils"),
@@ -129,15 +130,15 @@ def test_bad_input_names_the_fix(flags, message, tmp_path, monkeypatch, capsys):
     assert message in capsys.readouterr().err
 
 
-def store(path, times, wrong=0):
+def store(path, times, wrong=0, mpi="MPICH 5"):
     results = [
         Result("allreduce", name, 2, size, size // 4, "float32", "cpu", "sum", time_us=time)
-        for name, row in times.items()
-        for size, time in zip((8, 4096), row, strict=True)
+        for size, column in zip((8, 4096), zip(*times.values(), strict=True), strict=True)
+        for name, time in zip(times, column, strict=True)
     ]
     results[0].wrong = wrong
     hardware = {"cpu": "a CPU", "cpus": 2, "simd": "avx2"}
-    Report([], 2, "mpi", hardware, {}, {}, results=results).save(path)
+    Report([], 2, "mpi", hardware, {"mpi": mpi}, {}, results=results).save(path)
 
 
 def test_tables_give_ratios_and_their_geometric_mean(tmp_path):
@@ -154,15 +155,30 @@ def test_tables_give_ratios_and_their_geometric_mean(tmp_path):
     assert "| mpi / pgutils | n/a | **8.00** | n/a |" in done.stdout
 
 
+def test_each_cell_stands_beside_its_strongest_peer(tmp_path):
+    store(tmp_path / "mpi-2-intel.json", {"pgutils": [1, 2], "mpi": [2, 32]}, mpi="Intel MPI 2021")
+    store(tmp_path / "mpi-2.json", {"pgutils": [3, 4], "gloo": [90, 90], "mpi": [9, 32]})
+    done = python(TABLES, "mpi", "--ranks", "2", "--stored", "--out", tmp_path)
+    assert "| allreduce | 2 | 1.00 **2.00** I | 4.00 **8.00** M | **4.00** |" in done.stdout
+
+
+def test_a_stored_run_with_times_alone_prints(tmp_path, capsys):
+    store(tmp_path / "run.json", {"pgutils": [1, 2]})
+    assert main(["bench", "--from", f"{tmp_path}/run.json"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split()[5:8] == ["2.00", "N/A", "N/A"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "table",
     [
         "allreduce",
-        "others",
-        "rewritten",
+        "mpi",
+        "whole",
+        "parts",
+        "shared",
         "cores",
-        "latency",
+        "matmul",
         "dtypes",
         "fused",
         "hosts-gloo",

@@ -113,6 +113,8 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         while (following := max(1, sizes[-1] * args.stepfactor)) <= last:
             sizes.append(following)
     names = [name for names in args.collectives for name in names] or ["allreduce"]
+    if names == ["experts"] and (unused := [peer for peer in args.against if peer != "mpi"]):
+        raise ValueError(f"experts are not timed against {unused[0]}: use --against mpi, or none")
     layers = _expert_cases(args) if "experts" in names else []
     names = list(COLLECTIVES) if "all" in names else [name for name in names if name != "experts"]
     return [
@@ -151,7 +153,7 @@ def _measure(
         matmul=args.matmul,
         kill_after=2 * args.timeout,
     )
-    plan = session.Plan(
+    settings = session.Settings(
         cases,
         method,
         command=["pgutils", *(word for word in args.argv if word != "--launched")],
@@ -164,7 +166,7 @@ def _measure(
         pretend=pretend,
         timeout=args.timeout,
     )
-    return session.run(plan, output)
+    return session.run(settings, output)
 
 
 def _sizes(words: str) -> list[int]:

@@ -31,7 +31,7 @@ class Tokens(Workload):
         self.ids = self.x.new_empty((tokens, case.topk), dtype=torch.int64)
         self.weights = self.x.new_empty(self.ids.shape, dtype=torch.float32)
 
-    def rewrite(self, poison: bool = False) -> None:
+    def renew(self, poison: bool = False) -> None:
         self.seed += 1
         random = torch.Generator().manual_seed(self.seed << 16 | self.rank)
         tokens, hidden = self.x.shape
@@ -54,7 +54,7 @@ class Rows(Tokens):
         self.rows = self.x.repeat(case.topk, 1)
         self.y = torch.empty_like(self.rows)
 
-    def rewrite(self, poison: bool = False) -> None:
+    def renew(self, poison: bool = False) -> None:
         self.seed += 1
         self.rows.fill_(self.seed % 100 + 1)
 

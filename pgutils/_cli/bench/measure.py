@@ -49,28 +49,31 @@ def compare(
     dtype = torch_dtype(case)
     count = case.count(dtype.itemsize, control.size)
     results = [Result.of(case, c.name, control.size, count, dtype.itemsize) for c in contenders]
-    trials: list[tuple[Result, _Trial]] = []
+    measurements: list[tuple[Result, _Measurement]] = []
     for contender, result in zip(contenders, results, strict=True):
         with _noted(result):
             forms = together(control, functools.partial(contender.forms, case), method.kill_after)
-            trials += [(result, _Trial(control, form, method)) for form in forms]
+            measurements += [(result, _Measurement(control, form, method)) for form in forms]
 
-    def each(step: Callable[[_Trial], None], first: int = 0) -> None:
-        first %= len(trials) or 1
-        for result, trial in trials[first:] + trials[:first]:
+    def each(step: Callable[[_Measurement], None], first: int = 0) -> None:
+        first %= len(measurements) or 1
+        for result, measurement in measurements[first:] + measurements[:first]:
             with _noted(result):
                 try:
-                    step(trial)
+                    step(measurement)
                 except (Failed, Unsupported):
-                    trials.remove((result, trial))
+                    measurements.remove((result, measurement))
                     raise
 
-    each(_Trial.calibrate)
+    each(_Measurement.calibrate)
     for batch in range(method.batches):
-        each(functools.partial(_Trial.time_batch, last=batch == method.batches - 1), first=batch)
-    each(_Trial.check)
+        each(
+            functools.partial(_Measurement.time_batch, last=batch == method.batches - 1),
+            first=batch,
+        )
+    each(_Measurement.check)
     for result in results:
-        if finished := [trial for owner, trial in trials if owner is result]:
+        if finished := [measurement for owner, measurement in measurements if owner is result]:
             _summarise(result, finished)
     return results
 
@@ -108,7 +111,7 @@ def _noted(result: Result) -> Iterator[None]:
         result.error = str(error)
 
 
-class _Trial:
+class _Measurement:
     """The measurement of one form."""
 
     def __init__(self, control: "Group", form: Form, method: Method) -> None:
@@ -176,7 +179,7 @@ class _Trial:
 
     def _prepare(self, iterations: int, poison: bool = False) -> None:
         def prepare() -> None:
-            self.form.work.rewrite(poison)
+            self.form.work.renew(poison)
             self._clock.prepare(iterations)
 
         self._together(prepare)
@@ -189,14 +192,16 @@ class _Trial:
         return together(self._control, step, self._method.kill_after)
 
 
-def _summarise(result: Result, trials: Sequence[_Trial]) -> None:
-    best = min(trials, key=lambda trial: statistics.median(trial.batches_us))
+def _summarise(result: Result, measurements: Sequence[_Measurement]) -> None:
+    best = min(measurements, key=lambda measurement: statistics.median(measurement.batches_us))
     result.set_batches(best.batches_us)
     result.iterations, result.graph = best.iterations, best.graph
     result.form, result.in_place = best.form.name or None, best.form.work.in_place
-    result.buffer_bytes = sum(trial.form.work.nbytes for trial in trials)
+    result.buffer_bytes = sum(measurement.form.work.nbytes for measurement in measurements)
     result.details = best.form.details()
-    if len(trials) > 1:
-        result.details["forms_us"] = {t.form.name: statistics.median(t.batches_us) for t in trials}
+    if len(measurements) > 1:
+        result.details["forms_us"] = {
+            t.form.name: statistics.median(t.batches_us) for t in measurements
+        }
     if best.wrong is not None:
-        result.wrong = max(trial.wrong or 0 for trial in trials)
+        result.wrong = max(measurement.wrong or 0 for measurement in measurements)

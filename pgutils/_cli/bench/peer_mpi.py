@@ -47,7 +47,7 @@ class Mpi:
     def forms(self, case: Case) -> list[Form]:
         if case.device != "cpu":
             raise Unsupported("MPI is timed on the CPU only")
-        if plain(case) == "allreduce":
+        if plain(case) in ("allreduce", "reduce"):
             return [self._form(case, True, "in place"), self._form(case, False, "out of place")]
         return [self._form(case, False, "")]
 
@@ -73,6 +73,7 @@ class Mpi:
         starts = list(itertools.accumulate(sizes[:-1], initial=0))
         names.update(x=(x, datatype), y=(y, datatype), parts=(y, sizes, starts, datatype))
         names["parts_of_x"] = x, sizes, starts, datatype
+        at_root = comm.rank == case.root
         statement = {
             "allreduce": f"comm.Allreduce({'IN_PLACE' if in_place else 'x'}, y, op)",
             "allgather": "comm.Allgather(x, y)",
@@ -81,7 +82,8 @@ class Mpi:
             "alltoall": "comm.Alltoall(x, y)",
             "alltoallv": "comm.Alltoallv(parts_of_x, parts)",
             "broadcast": "comm.Bcast(x, root)",
-            "reduce": "comm.Reduce(x, y, op, root)",
+            "reduce": f"comm.Reduce({'IN_PLACE' if in_place and at_root else 'x'}, "
+            f"{'y' if at_root else None}, op, root)",
             "gather": "comm.Gather(x, y, root)",
             "scatter": "comm.Scatter(x, y, root)",
             "barrier": "comm.Barrier()",

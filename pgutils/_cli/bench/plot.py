@@ -1,4 +1,4 @@
-"""A report as a picture: time against size, one panel for each collective and dtype."""
+"""A report as a picture: time against size, one panel for each collective, dtype and op."""
 
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,8 @@ def save(report: Report, path: Path) -> None:
     panels: dict[str, dict[str, list[Result]]] = {}
     for r in report.results:
         if r.time_us is not None and not r.wrong:
-            title = f"{r.collective}, {r.dtype}" if r.bytes else r.collective
+            words = r.collective, r.dtype, None if r.op == "sum" else r.op
+            title = ", ".join(filter(None, words)) if r.bytes else r.collective
             panels.setdefault(title, {}).setdefault(r.contender, []).append(r)
     if not panels:
         raise ValueError("nothing to plot: no call gave a time and a right result")

@@ -27,7 +27,7 @@ from .report import Report
 
 
 @dataclass(frozen=True)
-class Plan:
+class Settings:
     cases: Sequence[Case]
     method: Method
     command: list[str]
@@ -41,55 +41,59 @@ class Plan:
     timeout: float = 60
 
 
-def run(plan: Plan, output: Output) -> Report:
+def run(settings: Settings, output: Output) -> Report:
     """Only rank 0 uses `output`."""
     start_rss = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    if plan.pretend:
-        plan.pretend.move_in()
+    if settings.pretend:
+        settings.pretend.move_in()
     all_shared = launcher.detect().one_host and _config.shared_memory() and not _config.host_id()
-    if "mpi" in plan.against and all_shared:
+    if "mpi" in settings.against and all_shared:
         # mpi4py's default of THREAD_MULTIPLE makes MPICH's small calls several times slower.
         os.environ.setdefault("MPI4PY_RC_THREAD_LEVEL", "serialized")
-    world = init(timeout=plan.timeout)
-    if any(case.kind.rooted and case.root >= world.size for case in plan.cases):
+    world = init(timeout=settings.timeout)
+    if any(case.kind.rooted and case.root >= world.size for case in settings.cases):
         raise ValueError(f"--root must be below the number of ranks, {world.size}")
     if world.rank == 0:
         output.check()
     # A group of its own outlives a contender that breaks the world.
     control = world.split(0)
     assert control is not None
-    place = placement.place(control, plan.cases[0].device, pin=False)
-    names = [*plan.against, *(["symm/shared"] if "symm" in plan.against else [])]
-    peers = [_peer(name, world, control, plan, place.get("ranks_per_gpu", 1)) for name in names]
-    if plan.pin:
-        place["pinned"] = placement.pin_ranks(control, plan.cores)
-    torch.set_num_threads(plan.cores)
-    place["cores_per_rank"] = plan.cores
-    if plan.pretend:
-        place.update(pretend_hosts=plan.pretend.hosts, network=plan.pretend.network)
+    place = placement.place(control, settings.cases[0].device, pin=False)
+    names = [*settings.against, *(["symm/shared"] if "symm" in settings.against else [])]
+    peers = [_peer(name, world, control, settings, place.get("ranks_per_gpu", 1)) for name in names]
+    if settings.pin:
+        place["pinned"] = placement.pin_ranks(control, settings.cores)
+    torch.set_num_threads(settings.cores)
+    place["cores_per_rank"] = settings.cores
+    if settings.pretend:
+        place.update(pretend_hosts=settings.pretend.hosts, network=settings.pretend.network)
     report = Report(
-        command=plan.command,
+        command=settings.command,
         ranks=world.size,
         backend=world.backend,
         hardware={"cpu": cpu_name().removeprefix("cpu "), "simd": simd_level(), **place},
         software={**_versions(), **{p.name: p.version for p in peers if hasattr(p, "version")}},
-        method=dataclasses.asdict(plan.method),
+        method=dataclasses.asdict(settings.method),
         start_rss_bytes=min(control.allgather_object(start_rss)),
     )
-    ours = functools.partial(Ours, world, in_place=plan.in_place)
-    for case in _distinct(plan.cases, world.size):
+    ours = functools.partial(Ours, world, in_place=settings.in_place)
+    # A group remembers how it ran its last calls, and would go on with one thread for a while.
+    alone = world.split(0) if settings.cores > 1 else None
+    for case in _distinct(settings.cases, world.size):
         variants = (
-            itertools.product(plan.buffers, plan.algorithms) if case.kind.sized else [(None, None)]
+            itertools.product(settings.buffers, settings.algorithms)
+            if case.kind.sized
+            else [(None, None)]
         )
         contenders: list[Contender] = [ours(buffers=b, algorithm=a) for b, a in variants]
         if case.collective == "fused":
             contenders.append(ours(fuse=False))
-        if plan.cores > 1 and case.kind.sized:
-            contenders.append(OneThread(world, in_place=plan.in_place))
+        if alone is not None and case.kind.sized:
+            contenders.append(OneThread(alone, in_place=settings.in_place))
         contenders += peers
         if case.collective == "experts":
-            contenders = experts.contenders(world, plan.against)
-        results = measure.compare(control, case, contenders, plan.method)
+            contenders = experts.contenders(world, settings.against)
+        results = measure.compare(control, case, contenders, settings.method)
         peak = max(control.allgather_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
         for result in results:
             result.peak_rss_bytes = peak * 1024
@@ -112,12 +116,14 @@ def _distinct(cases: Sequence[Case], ranks: int) -> list[Case]:
     return list(distinct.values())
 
 
-def _peer(name: str, world: Group, control: Group, plan: Plan, ranks_per_gpu: int) -> Contender:
+def _peer(
+    name: str, world: Group, control: Group, settings: Settings, ranks_per_gpu: int
+) -> Contender:
     def start() -> Contender:
         if name == "mpi":
             from .peer_mpi import Mpi
 
-            return Mpi(world, plan.pretend)
+            return Mpi(world, settings.pretend)
         if name.startswith("symm"):
             from .peer_symm import SymmetricMemory
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .report import Report, Result
 
 _ROW = "{:>12} {:>11} {:>13} {:>6} {:>5} {:>11} {:>8} {:>8} {:>7} {:>8}  {}"
+_BEFORE_A_CALL = {"matmul": "a matrix product", "rewrite": "the input is written again"}
 
 
 def size(nbytes: int) -> str:
@@ -27,6 +28,10 @@ def heading(report: Report) -> list[str]:
         ", ".join(f"{name}: {version}" for name, version in report.software.items()),
         f"pinned to CPUs {hardware['pinned']}" if hardware.get("pinned") else "not pinned",
     ]
+    if hardware.get("cores_per_rank", 1) != 1:
+        lines.append(f"{hardware['cores_per_rank']} cores a rank")
+    if steps := [words for flag, words in _BEFORE_A_CALL.items() if report.method.get(flag)]:
+        lines.append(f"before each call, off the clock: {' and '.join(steps)}")
     if hardware.get("ranks_per_gpu", 1) > 1:
         lines.append("ranks share a GPU: this compares kernels, and says nothing about a cluster")
         if not hardware.get("mps"):
@@ -41,6 +46,10 @@ def columns(collective: str) -> list[str]:
     return ["#", f"# {collective}", *(f"#{line[1:]}".rstrip() for line in lines)]
 
 
+def _figure(value: float | None) -> str:
+    return "N/A" if value is None else f"{value:.2f}"
+
+
 def rows(results: Sequence[Result], graphs: bool) -> list[str]:
     """The lines of one case. A ratio is a contender's time over the first one's."""
     lines, first = [], results[0].time_us
@@ -49,7 +58,7 @@ def rows(results: Sequence[Result], graphs: bool) -> list[str]:
             notes = [r.form, "eager" if graphs and not r.graph else None]
             label = " ".join([r.contender, *(f"({note})" for note in notes if note)])
             case = r.bytes, r.count, r.dtype, r.op or "none", -1 if r.root is None else r.root
-            figures = (f"{figure:.2f}" for figure in (r.time_us, r.algbw_gbs, r.busbw_gbs))
+            figures = map(_figure, (r.time_us, r.algbw_gbs, r.busbw_gbs))
             ratio = f"{r.time_us / first:.2f}" if first and r is not results[0] else ""
             lines.append(
                 _ROW.format(*case, *figures, "N/A" if r.wrong is None else r.wrong, ratio, label)

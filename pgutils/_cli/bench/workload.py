@@ -1,4 +1,4 @@
-"""One rank's buffers for a case: rewriting the input, and counting what is wrong in the result."""
+"""One rank's buffers for a case: renewing the input, and counting what is wrong in the result."""
 
 import itertools
 from collections.abc import Callable
@@ -87,7 +87,7 @@ class Workload:
         residual = self.residual.nbytes if self.case.collective == "fused" else 0
         return self.x.nbytes + (0 if self.in_place else self.y.nbytes) + residual
 
-    def rewrite(self, poison: bool = False) -> None:
+    def renew(self, poison: bool = False) -> None:
         """Gives the input new values, so that no earlier result is right."""
         self.seed += 1
         self.object.update(self._object(self.rank))
@@ -96,7 +96,7 @@ class Workload:
             self.y.view(torch.uint8).fill_(_POISON)
 
     def wrong(self) -> int:
-        """Wrong elements on this rank, after one call on the rewritten input."""
+        """Wrong elements on this rank, after one call on the renewed input."""
         if self.case.collective == "allgather_object":
             expected = map(self._object, range(self.ranks))
             return sum(a != b for a, b in itertools.zip_longest(self.kept[0], expected))
