@@ -7,15 +7,6 @@
 
 namespace pgcore {
 
-// A job reaches its arguments through a chain of references into the caller's latest stack frames.
-// Asking for those at once spares a cache miss for each link.
-inline void fetch_frames_above(const void* on_callers_stack) {
-  constexpr std::size_t kBytes = 1664;
-  for (std::size_t at = 0; at < kBytes; at += kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(on_callers_stack) + at));
-  }
-}
-
 // Polls, and lets any other thread have the core. False if `ready` has not come about by the time
 // that waking from sleep, some 50 us, would be a small part of the wait.
 template <class Ready>

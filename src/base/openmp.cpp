@@ -3,9 +3,8 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
-
-#include "base/helper_thread.h"
 
 namespace pgcore {
 
@@ -42,10 +41,9 @@ bool OpenMp::load() {
 }
 
 const OpenMp* OpenMp::find() {
-  thread_local OpenMp runtime;
-  thread_local bool loaded = false;
-  loaded = loaded || runtime.load();
-  return loaded ? &runtime : nullptr;
+  static std::atomic<const OpenMp*> found{nullptr};  // never freed: helpers may outlive main
+  if (OpenMp runtime; !found && runtime.load()) found = new OpenMp(runtime);
+  return found;
 }
 
 std::vector<int> OpenMp::places() const {
@@ -59,19 +57,5 @@ std::vector<int> OpenMp::places() const {
 }
 
 bool OpenMp::can_run() { return g_unforked_process == getpid(); }
-
-// The whole team starts, even for fewer threads: GNU's runtime ends those that a region leaves out,
-// and torch's next operation would have to start them again.
-void OpenMp::run(int threads, FunctionRef<void(int, int)> body) const {
-  auto member = [&] {
-    const int index = thread_index_(), count = std::min(threads, thread_count_());
-    if (index < count) body(index, count);
-  };
-  const auto enter = [](void* call) {
-    fetch_frames_above(call);
-    (*static_cast<decltype(member)*>(call))();
-  };
-  parallel_(enter, &member, 0, 0);
-}
 
 }  // namespace pgcore

@@ -19,8 +19,11 @@ class OpenMp {
 
   // False in a forked child: GNU's runtime would wait there for its parent's threads.
   static bool can_run();
-  // As run_on_threads, for a `body` that does not throw.
-  void run(int threads, FunctionRef<void(int index, int count)> body) const;
+  // Calls `member(argument)` on each thread of the team. It must not throw.
+  void run(void (*member)(void*), void* argument) const { parallel_(member, argument, 0, 0); }
+  // For a member.
+  int thread_index() const { return thread_index_(); }
+  int thread_count() const { return thread_count_(); }
 
  private:
   bool load();

@@ -29,12 +29,12 @@ int ThreadPool::grow(int threads) {
   return started_;
 }
 
-void ThreadPool::run(int threads, FunctionRef<void(int, int)> body) {
-  if (taken_.exchange(true, std::memory_order_acquire)) return body(0, 1);
+void ThreadPool::run(const ThreadJob& job) {
+  if (taken_.exchange(true, std::memory_order_acquire)) return job.take_part(0, 1);
   Finally give_back([&] { taken_.store(false, std::memory_order_release); });
-  const int count = std::min(threads, grow(threads));
+  const int count = std::min(job.threads, grow(job.threads));
   for (int index = 1; index < count; ++index) {
-    workers_[index].body = &body;
+    workers_[index].job = &job;
     workers_[index].count = count;
     workers_[index].busy.store(true, std::memory_order_release);
   }
@@ -45,11 +45,15 @@ void ThreadPool::run(int threads, FunctionRef<void(int, int)> body) {
       worker.wake.notify_one();
     }
   }
-  body(0, count);
-  for (int index = 1; index < count; ++index) {
-    const auto done = [&] { return !workers_[index].busy.load(std::memory_order_acquire); };
-    while (!stay_awake_until(done)) usleep(50);
-  }
+  job.take_part(0, count);
+  const auto done = [&] {
+    bool busy = false;  // with no early exit, so that the cache misses overlap
+    for (int index = 1; index < count; ++index) {
+      busy |= workers_[index].busy.load(std::memory_order_acquire);
+    }
+    return !busy;
+  };
+  while (!stay_awake_until(done)) usleep(50);
 }
 
 void ThreadPool::serve(int index) {
@@ -62,8 +66,7 @@ void ThreadPool::serve(int index) {
       worker.wake.wait(lock, has_job);
       worker.asleep = false;
     }
-    fetch_frames_above(worker.body);
-    (*worker.body)(index, worker.count);
+    worker.job->take_part(index, worker.count);
     worker.busy.store(false, std::memory_order_release);
   }
 }

@@ -14,14 +14,14 @@ class ThreadPool {
   // This process's. It is never freed, so exit joins nothing; a forked child gets a new one.
   static ThreadPool& get();
 
-  // As run_on_threads, for a `body` that does not throw. While one job runs, others get one thread.
-  void run(int threads, FunctionRef<void(int index, int count)> body);
+  // While one job runs, others get one thread.
+  void run(const ThreadJob& job);
 
  private:
   struct Worker {
     alignas(kApart) std::atomic<bool> busy{false};  // set by the caller, cleared by the worker
     std::atomic<bool> asleep{false};
-    const FunctionRef<void(int, int)>* body = nullptr;
+    const ThreadJob* job = nullptr;
     int count = 0;
     std::mutex mutex;
     std::condition_variable wake;

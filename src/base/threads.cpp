@@ -47,6 +47,24 @@ struct Caller {
 
 thread_local Caller t_caller;
 
+// Asks for all the lines of a job and its body at once.
+void fetch(const void* job) {
+  constexpr std::size_t kLongestJob = 256;
+  for (std::size_t at = 0; at < kLongestJob; at += kLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(job) + at));
+  }
+}
+
+// The whole team starts, even for fewer threads: GNU's runtime ends those that a region leaves out,
+// and torch's next operation would have to start them again.
+void join_team(void* argument) {
+  fetch(argument);
+  const ThreadJob& job = *static_cast<const ThreadJob*>(argument);
+  const OpenMp& openmp = *OpenMp::find();
+  const int index = openmp.thread_index(), count = std::min(job.threads, openmp.thread_count());
+  if (index < count) job.take_part(index, count);
+}
+
 }  // namespace
 
 void set_thread_limits(const ThreadLimits& limits) {
@@ -92,39 +110,46 @@ int threads_for(std::size_t bytes) {
   return 1;
 }
 
-void run_on_threads(int threads, FunctionRef<void(int, int)> body) {
-  Caller& caller = t_caller;
-  if (threads < 2 || caller.in_job) return body(0, 1);
-  threads = std::min(threads, kMaxThreads);
-  caller.look_around();
+// Helpers write it only if something is amiss, so it stays in the caller's cache.
+struct ThreadJob::Outcome {
   std::exception_ptr own_error, error;
   std::atomic<bool> failed{false};
-  const double start = now();
-  // The last thread writes it while the others read their arguments, which lie beside it.
-  alignas(kApart) double late[kApart / sizeof(double)];
-  late[0] = 0;
-  const auto guarded = [&, body, start](int index, int count) noexcept {
-    if (index == count - 1) late[0] = now() - start;
-    bool& in_job = t_caller.in_job;
-    in_job = true;
-    try {
-      body(index, count);
-    } catch (...) {
-      if (index == 0) own_error = std::current_exception();
-      if (!failed.exchange(true)) error = std::current_exception();
-    }
-    in_job = false;
-  };
+  double late = 0;  // seconds, of the last thread
+};
+
+void ThreadJob::take_part(int index, int count) const noexcept {
+  fetch(this);
+  if (index == count - 1) {
+    if (const double late = now() - start; late >= kLateFrom) outcome->late = late;
+  }
+  bool& in_job = t_caller.in_job;
+  in_job = true;
+  try {
+    call_body(*this, index, count);
+  } catch (...) {
+    if (index == 0) outcome->own_error = std::current_exception();
+    if (!outcome->failed.exchange(true)) outcome->error = std::current_exception();
+  }
+  in_job = false;
+}
+
+void ThreadJob::run() {
+  Caller& caller = t_caller;
+  if (threads < 2 || caller.in_job) return call_body(*this, 0, 1);
+  caller.look_around();
+  Outcome ended;
+  threads = std::min(threads, kMaxThreads);
+  start = now();
+  outcome = &ended;
   // A team larger than this rank's share would take its neighbours' cores.
   const int team = caller.openmp_runs ? caller.openmp->team_size() : 0;
   if (threads <= team && team <= caller.cores()) {
-    caller.openmp->run(threads, guarded);
+    caller.openmp->run(join_team, this);
   } else {
-    ThreadPool::get().run(threads, guarded);
+    ThreadPool::get().run(*this);
   }
-  caller.alone_bytes =
-      late[0] < kLateFrom ? 0 : std::min(late[0] * kAloneBytesPerLostSecond, kMostAloneBytes);
-  if (error) std::rethrow_exception(own_error ? own_error : error);
+  caller.alone_bytes = std::min(ended.late * kAloneBytesPerLostSecond, kMostAloneBytes);
+  if (ended.error) std::rethrow_exception(ended.own_error ? ended.own_error : ended.error);
 }
 
 }  // namespace pgcore

@@ -2,7 +2,7 @@
 #include "cuda/outbox.h"
 #include "cuda/staging.h"
 #include "messages/mailbox.h"
-#include "reduce/reduce.h"
+#include "reduce/copies.h"
 
 namespace pgcore {
 
@@ -151,11 +151,11 @@ bool Mailbox::drain(int index) {
   RingReader& reader = readers_[index];
   std::size_t taken = 0;
   for (bool stop = false; !stop && taken < kRingBytes;) {
-    const std::size_t bytes = reader.next();
-    if (bytes == 0) break;
-    stop = consume(topology_.local()[index], reader.record(), bytes);
-    reader.consume(bytes);
-    taken += bytes + kLine;
+    const RingReader::Record record = reader.next(writers_[index]);
+    if (record.bytes == 0) break;
+    stop = consume(topology_.local()[index], record.data, record.bytes);
+    reader.consume(record, writers_[index]);
+    taken += record.bytes + kLine;
   }
   if (taken) health_.wakeups().wake(index);
   return taken;

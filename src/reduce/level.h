@@ -16,8 +16,13 @@ using NormKernel = void (*)(const Fusion& fusion, const std::byte* sum, std::byt
                             std::size_t rows);
 using WeighKernel = void (*)(const std::byte* const* sources, const double* weights,
                              int source_count, std::size_t bytes, std::byte* out);
-using RelayKernel = void (*)(std::byte* to, std::byte* via, const std::byte* from,
-                             std::size_t bytes);
+// As empty_and_refill of copies.h, through that many pages side by side. With no `from` it only
+// copies.
+using RefillKernel = void (*)(std::byte* to, std::byte* via, const std::byte* from,
+                              std::size_t bytes, int pages);
+
+// Prefetchers stop at these bounds, whatever the size of the system's pages.
+inline constexpr std::size_t kPrefetchPage = 4096;
 
 inline constexpr int kStageCount = static_cast<int>(Stage::FromPartial) + 1;
 
@@ -26,7 +31,7 @@ struct Level {
   const char* name;
   ReduceKernel reduce[kDTypeCount][kOpCount][kStageCount];
   NormKernel norm[kDTypeCount];
-  RelayKernel relay;
+  RefillKernel refill[2];  // by whether it writes past the caches
   WeighKernel weigh[kDTypeCount];
 };
 

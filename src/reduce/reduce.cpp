@@ -81,21 +81,6 @@ void weighted_sum(DType dtype, const std::byte* const* sources, const double* we
   best.weigh[static_cast<int>(dtype)](sources, weights, source_count, bytes, out);
 }
 
-void relay(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes) {
-  best.relay(to, via, from, bytes);
-}
-
-// A Xeon's third level is hardly faster than memory for one core, so only its second counts. AMD's
-// is fast, and serves a cluster of cores.
-std::size_t fast_cache_bytes([[maybe_unused]] int cores) {
-  constexpr std::size_t kSecondLevel = 2 << 20;
-#if defined(__x86_64__)
-  constexpr std::size_t kClusterLevel = 32 << 20, kClusterCores = 8;
-  if (__builtin_cpu_is("amd")) return kClusterLevel / std::min<std::size_t>(cores, kClusterCores);
-#endif
-  return kSecondLevel;
-}
-
 const char* simd_level() { return best.name; }
 
 }  // namespace pgcore

@@ -1,4 +1,4 @@
-// Reductions, the fused epilogue and large copies, on host memory. Results are the same bits at
+// Reductions and the fused epilogue, on host memory. Results are the same bits at
 // every SIMD level, length and alignment, whatever the thread's floating-point mode.
 #pragma once
 
@@ -6,6 +6,7 @@
 
 #include "call/dtype.h"
 #include "call/fusion.h"
+#include "reduce/copies.h"
 
 namespace pgcore {
 
@@ -35,17 +36,6 @@ void residual_rms_norm(DType dtype, const Fusion& fusion, const std::byte* sum, 
 // is float16, bfloat16, float32 or float64.
 void weighted_sum(DType dtype, const std::byte* const* sources, const double* weights,
                   int source_count, std::size_t bytes, std::byte* out);
-
-// Copies `via` to `to`, and then `from`, if given, to `via`. None may overlap another. `to` is
-// written past the caches, which saves reading its lines, and suits a result too large for them.
-void relay(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes);
-// Its first copy alone.
-inline void copy_past_caches(std::byte* to, const std::byte* from, std::size_t bytes) {
-  relay(to, const_cast<std::byte*>(from), nullptr, bytes);
-}
-
-// About how much cache each of that many busy cores has that is much faster than memory.
-std::size_t fast_cache_bytes(int cores);
 
 // "avx512", "avx2" or "portable": the best that this processor runs.
 const char* simd_level();

@@ -37,11 +37,12 @@ class LocalRoute final : public Route {
  private:
   [[gnu::noinline]] void longer_allreduce(ActiveCall& active, const Reduction& reduction,
                                           const std::byte* in, std::byte* out, std::size_t bytes);
-  // Chooses a scheme for a job, and runs `body(scheme, track, strip)` on each of its tracks.
+  // Chooses a scheme for a job, and runs `body(scheme, active, track, strip)` on each of its
+  // tracks.
   template <class F>
   void run(ActiveCall& active, const Job& job, const F& body);
-  // The same for a job of `trades_`. `by_slots` serves Passage::Slots.
-  void move_trades(ActiveCall& active, const Job& job, Tracks::Body by_slots);
+  // Runs a job of `trades_`. `parts` serve Passage::Slots.
+  void move_trades(ActiveCall& active, const Job& job, std::byte* out = nullptr, Parts parts = {});
 
   Rounds& rounds_;
   const std::size_t oneshot_max_;

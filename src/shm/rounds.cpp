@@ -83,4 +83,23 @@ void Rounds::wait(const ActiveCall& active) const {
   }
 }
 
+// A sender wakes those who sleep here as it finishes its round.
+std::size_t Rounds::await_feed(const ActiveCall& active, int index, std::size_t read) const {
+  const std::atomic<std::size_t>& written = feed(index).written;
+  std::size_t found = 0;
+  const auto ready = [&] { return (found = written.load(std::memory_order_acquire)) > read; };
+  if (active.waiter.spin(ready)) return found;
+  active.call.release_lock();
+  Health& health = active.waiter.health;
+  const int sender = topology_.local()[index];
+  const auto look = [&] {
+    if (health.gone(sender) && !ready())
+      health.raise(health.peer_error({sender}, active.describe()));
+  };
+  const auto words = [&] { return active.describe(); };
+  const auto ranks = [&] { return std::vector{sender}; };
+  if (!active.waiter.block({ready, look, words, true, ranks})) active.time_out({sender});
+  return found;
+}
+
 }  // namespace pgcore

@@ -17,12 +17,15 @@ class Rounds {
  public:
   Rounds(const Segment& segment, const Topology& topology, int track = 0)
       : slots_{segment.slots(0, track), segment.slots(1, track)},
-        cells_(segment.cells(track)),
         cell_stride_(cell_stride(topology.local_size())),
         segment_(segment),
+        wakeups_(segment, topology),
         topology_(topology),
         size_(topology.local_size()),
-        index_(topology.index) {}
+        index_(topology.index),
+        banks_(track == 0 ? kBanks : 1) {
+    for (int bank = 0; bank < banks_; ++bank) cells_[bank] = segment.cells(track, bank);
+  }
   // Those of another track, which has slots and cells of its own.
   Rounds(const Rounds& first, int track) : Rounds(first.segment_, first.topology_, track) {}
 
@@ -36,14 +39,21 @@ class Rounds {
 
   // True if all ranks came with the same digest.
   bool round(const ActiveCall& active, std::size_t bytes) {
-    Slot* const slots = slots_[++round_ & 1];
-    Slot& mine = slots[index_];
+    raise_flag(active, bytes);
+    return finish(active);
+  }
+  // Its two halves.
+  void raise_flag(const ActiveCall& active, std::size_t bytes) {
+    Slot& mine = slots_[++round_ & 1][index_];
     mine.bytes = posted_ = bytes;
     mine.digest = active.digest;
     mine.round.store(round_, std::memory_order_release);
-    active.waiter.health.journal().flush();
+    if (!on_helper_) active.waiter.health.journal().flush();
+  }
+  bool finish(const ActiveCall& active) const {
+    const Slot* const slots = slots_[round_ & 1];
     if (!active.waiter.spin([&] { return complete(); })) wait(active);
-    active.waiter.health.wakeups().wake_round();
+    wake_sleepers();
     std::uint64_t difference = 0;
     for (int i = 0; i < size_; ++i) {
       if (i != index_) difference |= slots[i].digest ^ active.digest;
@@ -63,15 +73,28 @@ class Rounds {
   const std::byte* incoming_inline(int index) const { return slots_[round_ & 1][index].small; }
 
   // Holds what that rank wrote before the last swap, and takes what it gets at the next.
-  std::byte* cell(int index) const {
-    return cells_ + (swapped_ ? index * size_ + index_ : index_ * size_ + index) * cell_stride_;
+  std::byte* cell(int index, int bank = 0) const {
+    const int number = swapped_[bank] ? index * size_ + index_ : index_ * size_ + index;
+    return cells_[bank] + number * cell_stride_;
   }
   // All ranks call it, straight after a round on which they agreed.
-  void swap_cells() { swapped_ = !swapped_; }
+  void swap_cells(int bank = 0) { swapped_[bank] = !swapped_[bank]; }
+  int banks() const { return banks_; }
 
   // Room for kSlotBytes beside a round that posts at most Slot::kInline, and what a rank put there.
   std::byte* outgoing_bulk() const { return slots_[~round_ & 1][index_].bulk; }
   const std::byte* incoming_bulk(int index) const { return slots_[round_ & 1][index].bulk; }
+
+  // A rank's feed for the next round that has any, on the first track. They alternate as slots do,
+  // but only at turn_feeds(), so a sender knows where it will write next.
+  Feed& feed(int index) const { return segment_.feeds(feeds_ & 1)[index]; }
+  // All ranks call it, when they have read the feeds of a round on which they agreed.
+  void turn_feeds() { ++feeds_; }
+  std::uint64_t feeds_turned() const { return feeds_; }
+  // Waits until that rank has written more than `read`, and says how much.
+  std::size_t await_feed(const ActiveCall& active, int index, std::size_t read) const;
+
+  void wake_sleepers() const { wakeups_.wake_round(); }
 
   // A helper thread leaves the deadline, the peers and signals to the caller's: see Tracks.
   void set_on_helper(bool on_helper) { on_helper_ = on_helper; }
@@ -107,14 +130,17 @@ class Rounds {
   std::vector<int> missing() const;
 
   Slot* const slots_[2];
-  std::byte* const cells_;
   const std::size_t cell_stride_;
   const Segment& segment_;
+  const Wakeups wakeups_;
   const Topology& topology_;
-  const int size_, index_;
-  bool on_helper_ = false, swapped_ = false;
+  const int size_, index_, banks_;
+  bool on_helper_ = false;
   std::uint32_t posted_ = 0;
   std::uint32_t round_ = 0;  // compared only for equality, so it may wrap
+  std::uint64_t feeds_ = 0;
+  bool swapped_[kBanks] = {};
+  std::byte* cells_[kBanks];
 };
 
 }  // namespace pgcore

@@ -8,7 +8,7 @@ namespace {
 
 // Reading in place costs a round or two more, which shorter parts cannot win back.
 constexpr std::size_t kDirectFromLength = 32 << 10;
-// From about here the opening round is next to free, and threads and long pieces always gain.
+// From about here the opening round is next to free, and threads always gain.
 constexpr std::size_t kMediumBytes = 1 << 20;
 // A scheme that needs no opening round is followed this often, before the ranks look again.
 constexpr int kStandingCalls = 32;
@@ -48,7 +48,7 @@ void Selector::run(ActiveCall& active, const Job& job, FunctionRef<void(const Sc
   Scheme schemes[Trial::kMostWays];
   const int count = list_schemes(job, opening, schemes);
   const auto key = std::tuple(opening.scheme.tracks > 1, opening.reach, count);
-  Trial& trial = record.trials.try_emplace(key, count).first->second;
+  Trial& trial = record.trials.try_emplace(key, count, job.bytes < kMediumBytes).first->second;
   const bool trying = trial.running();
   const Scheme& scheme = schemes[trial.way()];
   const double start = trying ? now() : 0;
@@ -70,13 +70,12 @@ int Selector::list_schemes(const Job& job, const Opening& opening, Scheme* schem
     schemes[count].way = way;
     return schemes[count++];
   };
-  for (Passage way : job.staged) add(way);
-  if (opening.reach != Reach::None) add(Passage::Direct);
-  if (opening.scheme.tracks > 1) {
-    if (job.bytes < kMediumBytes / 2) add(schemes[0].way).tracks = 1;
-  } else if (job.bytes < 2 * kMediumBytes) {
-    add(schemes[0].way).in_short_pieces = true;
+  const bool threads = opening.scheme.tracks > 1;
+  for (Passage way : job.staged) {
+    if (way != Passage::Feed || !threads) add(way);
   }
+  if (opening.reach != Reach::None) add(Passage::Direct);
+  if (threads && job.bytes < kMediumBytes / 2) add(*job.staged.begin()).tracks = 1;
   return count;
 }
 

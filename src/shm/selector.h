@@ -11,8 +11,9 @@
 
 namespace pgcore {
 
-// Through a slot that all peers read, through a cell for each, or from where it lies.
-enum class Passage : std::uint8_t { Slots, Cells, Direct };
+// Through a slot that all peers read, through a cell for each, through a feed, or from where it
+// lies.
+enum class Passage : std::uint8_t { Slots, Cells, Feed, Direct };
 
 struct Job {
   // When a rank may read its peers' buffers: in Group.empty, or through the kernel too.
@@ -35,7 +36,6 @@ struct Job {
 struct Scheme {
   int tracks = 1;
   Passage way = Passage::Cells;
-  bool in_short_pieces = false;
   // For Passage::Direct: where each rank's input for this one lies, and its output if all are
   // mapped.
   const PeerBuffer *inputs = nullptr, *outputs = nullptr;

@@ -18,7 +18,7 @@ void check_that_none_gave_up(const ActiveCall& active) {
 
 }  // namespace
 
-bool Track::exchange_direct(ActiveCall& active, Strip strip, const Trade* trades,
+bool Track::exchange_direct(const ActiveCall& active, Strip strip, const Trade* trades,
                             const PeerBuffer* inputs) {
   const bool stream = overflows_cache(strip, trades);
   for (std::size_t at = strip.begin; at < strip.end; at += kBetweenRounds) {
@@ -41,7 +41,7 @@ bool Track::exchange_direct(ActiveCall& active, Strip strip, const Trade* trades
   return true;
 }
 
-void Track::twoshot_direct(ActiveCall& active, Strip strip, const Reduction& reduction,
+void Track::twoshot_direct(const ActiveCall& active, Strip strip, const Reduction& reduction,
                            const PeerBuffer* inputs, const PeerBuffer* outputs, std::byte* out) {
   const std::byte* sources[kMaxLocalRanks];
   const std::size_t piece = even_piece(strip.bytes(), kSlotBytes);
@@ -56,15 +56,15 @@ void Track::twoshot_direct(ActiveCall& active, Strip strip, const Reduction& red
     if (!out) continue;
     for_each_peer([&](int rank) {
       const std::size_t start = at + rank * piece;
-      copy_bytes(out + start, outputs ? outputs[rank].data + start : rounds_.incoming(rank),
-                 window(strip.end, start, piece));
+      copy_from_afar(out + start, outputs ? outputs[rank].data + start : rounds_.incoming(rank),
+                     window(strip.end, start, piece));
     });
   }
   if (outputs) meet(active, 0);
   check_that_none_gave_up(active);
 }
 
-void Track::reduce_scatter_direct(ActiveCall& active, Strip strip, const Reduction& reduction,
+void Track::reduce_scatter_direct(const ActiveCall& active, Strip strip, const Reduction& reduction,
                                   const PeerBuffer* inputs, std::byte* out, Parts parts) {
   const std::byte* sources[kMaxLocalRanks];
   for (std::size_t at = strip.begin; at < strip.end; at += kBetweenRounds) {

@@ -3,9 +3,10 @@
 
 namespace pgcore {
 
-void Track::allgather(ActiveCall& active, Strip strip, const std::byte* in, std::byte* out,
+void Track::allgather(const ActiveCall& active, Strip strip, const std::byte* in, std::byte* out,
                       Parts parts) {
-  const std::size_t chunk = strip.piece(shown_bytes());
+  const std::size_t chunk = shown_bytes();
+  choose_bank(std::min(strip.bytes(), chunk));
   std::size_t touched = strip.of(parts.bytes(me_), strip.begin);
   for (int rank = 0; rank < size_; ++rank) touched += strip.of(parts.bytes(rank), strip.begin);
   const bool stream = touched >= cache_bytes_;
@@ -39,9 +40,10 @@ bool Track::overflows_cache(Strip strip, const Trade* trades) const {
   return touched >= cache_bytes_;
 }
 
-void Track::exchange(ActiveCall& active, Strip strip, const Trade* trades) {
-  const std::size_t piece = std::min(strip.bytes(), strip.piece(piece_));
+void Track::exchange(const ActiveCall& active, Strip strip, const Trade* trades) {
+  const std::size_t piece = std::min(strip.bytes(), piece_);
   const bool stream = overflows_cache(strip, trades);
+  choose_bank(piece);
   std::size_t at = strip.begin;
   for_each_peer([&](int rank) {
     const Trade& trade = trades[rank];
@@ -53,12 +55,12 @@ void Track::exchange(ActiveCall& active, Strip strip, const Trade* trades) {
     for_each_peer([&](int rank) {
       // Only a cell is ever refilled: pieces that ride with the flag take one round.
       const auto [from, sent, to, got] = trades[rank];
-      std::byte* const cell = rounds_.cell(rank);
+      std::byte* const via = cell(rank);
       const std::size_t arrived = strip.of(got, at, piece), following = strip.of(sent, next, piece);
       const std::size_t both = stream ? std::min(arrived, following) : 0;
-      if (both) relay(to + at, cell, from + next, both);
+      if (both) empty_and_refill_past_caches(to + at, via, from + next, both);
       copy_out(to + at + both, from_peer(rank, piece) + both, arrived - both, stream);
-      copy_bytes(cell + both, from + next + both, following - both);
+      copy_bytes(via + both, from + next + both, following - both);
     });
     const Trade& own = trades[me_];
     copy_out(own.to + at, own.from + at, strip.of(own.got, at, piece), stream);

@@ -2,42 +2,37 @@
 
 #include <set>
 
-#include "base/threads.h"
-
 namespace pgcore {
 
-// With fewer threads than tracks, each takes its tracks in order. That cannot deadlock: every rank
-// is working on the lowest track that it has not finished.
-void Tracks::run(ActiveCall& active, int count, std::size_t length, Body body) {
-  if (count == 1) return body(first_, {0, length});
+Tracks::Work Tracks::divide(const ActiveCall& active, int count, std::size_t length) {
   for (int number = further_.size() + 1; number < count; ++number) {
     further_.push_back(std::make_unique<Further>(rounds_, number));
   }
-  const std::uint64_t job = ++job_;
-  Health& health = active.waiter.health;
-  // By value, since each reference would cost every helper one more cache miss.
-  const auto work = [=, &active, &health, further = further_.data()](int thread, int threads) {
-    try {
-      for (int number = thread; number < count; number += threads) {
-        const Strip strip{part_start(length, number, count, kUnit),
-                          part_start(length, number + 1, count, kUnit)};
-        if (number == 0) {
-          body(first_, strip);
-          continue;
-        }
-        Further& own = *further[number - 1];
-        own.rounds.set_on_helper(thread != 0);
-        body(own.track, strip);
-        own.finished.store(job, std::memory_order_release);
-        health.wakeups().wake_self();
+  return {active, *this, further_.data(), ++job_, length, count};
+}
+
+// With fewer threads than tracks, each takes its tracks in order. That cannot deadlock: every rank
+// is working on the lowest track that it has not finished.
+void Tracks::Work::take_part(int thread, int threads, Body body) const {
+  try {
+    for (int number = thread; number < count; number += threads) {
+      const Strip strip{part_start(length, number, count, kUnit),
+                        part_start(length, number + 1, count, kUnit)};
+      if (number == 0) {
+        body(active, tracks.first_, strip);
+        continue;
       }
-      if (thread == 0) await_helpers(active, count);
-    } catch (...) {
-      health.fail_midway(current_error());  // which ends the other tracks' waits
-      throw;
+      Further& own = *further[number - 1];
+      own.rounds.set_on_helper(thread != 0);
+      body(active, own.track, strip);
+      own.finished.store(job, std::memory_order_release);
+      own.rounds.wake_sleepers();
     }
-  };
-  run_on_threads(count, work);
+    if (thread == 0) tracks.await_helpers(active, count);
+  } catch (...) {
+    active.waiter.health.fail_midway(current_error());  // which ends the other tracks' waits
+    throw;
+  }
 }
 
 void Tracks::await_helpers(const ActiveCall& active, int count) const {
@@ -76,7 +71,7 @@ void Tracks::await_helpers(const ActiveCall& active, int count) const {
   };
   const auto words = [&] { return active.describe(); };
   for (std::uint32_t before = rounds_started();
-       !active.waiter.block({ready, look, words, false, behind});) {
+       !active.waiter.block({ready, look, words, true, behind});) {
     const std::vector<int> late = behind();
     const std::uint32_t after = rounds_started();
     if (after == before && !late.empty()) active.time_out(late);

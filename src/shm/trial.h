@@ -16,16 +16,19 @@ class Trial {
   static constexpr int kMostWays = 4;
   using Costs = std::array<float, kMostWays>;
 
-  explicit Trial(int ways) : ways_(ways) { costs_.fill(kUnknown); }
+  // Medium calls are staged in several places in turn, and show their speed only once those are all
+  // warm. So their first trial is a guess, and longer ones follow.
+  Trial(int ways, bool medium) : ways_(ways), medium_(medium) { costs_.fill(kUnknown); }
 
   bool running() const { return ways_ > 1 && calls_ >= start_; }
-  int way() const { return running() ? (calls_ - start_) / kCallsEach : best_; }
+  int way() const { return running() ? (calls_ - start_) / calls_each_ : best_; }
 
   // Counts a call. True if that ends a trial: the ranks then compare costs(), and conclude().
   bool count(float cost) {
-    if (running())
+    if (running() && (calls_ - start_) % calls_each_ >= calls_each_ / 2) {
       costs_[way()] = std::min(costs_[way()], std::max(cost, kLeast));  // noise only ever adds
-    return ++calls_ == start_ + ways_ * kCallsEach && ways_ > 1;
+    }
+    return ++calls_ == start_ + ways_ * calls_each_ && ways_ > 1;
   }
   const Costs& costs() const { return costs_; }
 
@@ -36,16 +39,22 @@ class Trial {
       if (slowest[way] < slowest[best_] * (best_ == 0 ? kClearGain : 1)) best_ = way;
     }
     costs_.fill(kUnknown);
+    if (medium_ && calls_each_ == kCallsEach) {
+      calls_each_ = kMediumCallsEach;
+      start_ = calls_ + kMediumCallsEach;
+      return;
+    }
     float lost = 0;  // in this trial, counted in calls of the best way
-    for (int way = 0; way < ways_; ++way) lost += kCallsEach * (slowest[way] / slowest[best_] - 1);
+    for (int way = 0; way < ways_; ++way) lost += calls_each_ * (slowest[way] / slowest[best_] - 1);
     start_ = calls_ + std::max<std::uint64_t>(
                           pause_, std::clamp<float>(lost / kMostOverhead, 0, kLongestPause));
     pause_ = std::min(4 * pause_, kLongestPause);
   }
 
  private:
-  // The first call of each way finds cold caches and fresh pages.
-  static constexpr std::uint64_t kCallsEach = 3;
+  // The first half of a way's calls do not count. They find the caches as another way left them,
+  // which can flatter as much as hurt.
+  static constexpr std::uint64_t kCallsEach = 3, kMediumCallsEach = 12;
   // Trials come again, ever more rarely: one may have been disturbed.
   static constexpr std::uint64_t kFirstPause = 64, kLongestPause = 4096;
   static constexpr float kMostOverhead = 0.02f;
@@ -55,8 +64,9 @@ class Trial {
   static constexpr float kUnknown = std::numeric_limits<float>::infinity();
 
   const int ways_;
+  const bool medium_;
   int best_ = 0;
-  std::uint64_t calls_ = 0, start_ = 0, pause_ = kFirstPause;
+  std::uint64_t calls_ = 0, start_ = 0, pause_ = kFirstPause, calls_each_ = kCallsEach;
   Costs costs_;
 };
 

@@ -68,9 +68,22 @@ constexpr std::size_t cell_stride(std::size_t local_size) {
   return cell_bytes(local_size) + kApart;
 }
 
+// The first track has that many tables of cells, which medium calls take in turn.
+inline constexpr int kBanks = 8;
+
+// What a rank writes after it has raised its flag for a round, while its peers already read.
+struct Feed {
+  alignas(kApart) std::atomic<std::size_t> written;
+  alignas(kApart) std::byte data[kSlotBytes];
+};
+
+inline constexpr int kTrays = 4;
+inline constexpr std::size_t kTrayBytes = 32 << 10;
+
 struct Ring {
   alignas(kApart) std::atomic<std::uint64_t> consumed;
   alignas(kApart) std::byte records[kRingBytes + kRingSlack - kApart];
+  alignas(kApart) std::byte trays[kTrays][kTrayBytes];  // see messages/ring.h
 };
 
 class Segment {
@@ -101,7 +114,11 @@ class Segment {
     return at<Slot>(layout_.slots + track * layout_.track) + parity * local_size_;
   }
   // A table of local_size^2 cells, each of cell_bytes(): see Rounds.
-  std::byte* cells(int track) const { return base_ + layout_.cells + track * layout_.track; }
+  std::byte* cells(int track, int bank) const {
+    if (bank > 0) return base_ + layout_.banks + (bank - 1) * layout_.table;
+    return base_ + layout_.cells + track * layout_.track;
+  }
+  Feed* feeds(int parity) const { return at<Feed>(layout_.feeds) + parity * local_size_; }
   Ring& ring(int from, int to) const { return at<Ring>(layout_.rings)[to * local_size_ + from]; }
 
  private:
@@ -115,12 +132,16 @@ class Segment {
       ledger = round_up(members + size * sizeof(MemberEntry), page);
       slots = ledger + local_size * Ledger::kBytesPerRank;
       cells = round_up(slots + 2 * local_size * sizeof(Slot), page);
-      track = round_up(cells + local_size * (kSlotBytes + local_size * kApart), page) - slots;
-      rings = slots + kMaxThreads * track;
+      table = round_up(local_size * (kSlotBytes + local_size * kApart), page);
+      track = cells + table - slots;
+      banks = slots + kMaxThreads * track;
+      feeds = banks + (kBanks - 1) * table;
+      rings = round_up(feeds + 2 * local_size * sizeof(Feed), page);
       end = rings + local_size * local_size * sizeof(Ring);
     }
     std::size_t journals, members, ledger;
-    std::size_t slots, cells, rings, end;
+    std::size_t slots, cells, banks, feeds, rings, end;
+    std::size_t table;  // of cells
     std::size_t track;  // from one track's slots to the next's
   };
 

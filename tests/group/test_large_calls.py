@@ -123,6 +123,43 @@ def test_threads_leave_the_fused_norm_its_bits(pool, dtype, scale):
     assert pool(2).run(fused, dtype, scale) == [[True, True]] * 2
 
 
+def repeated_calls(world):
+    """Medium calls move from place to place in the segment, between calls that stay in one."""
+    me, size = world.rank, world.size
+    with fresh_group(world, 1) as group:
+        for call, part in enumerate([4_100] * 12 + [7, 9_000, 70_000, 4_100, 9_000] * 3):
+            inputs = [noise(rank, call, size * part) for rank in range(size)]
+            x, root, own = inputs[me], call // 5 % size, slice(me * part, (me + 1) * part)
+            assert np.array_equal(group.allreduce(x.copy()), sum(inputs[1:], inputs[0]))
+            assert np.array_equal(group.broadcast(x[:part].copy(), root), inputs[root][:part])
+            if call % 4 == 1:
+                with pytest.raises(pgutils.MismatchError):
+                    group.broadcast(x.copy(), me) if call % 8 == 1 else group.allreduce(x[me:])
+            assert np.array_equal(group.scatter(x if me == root else None, root), inputs[root][own])
+            assert np.array_equal(group.alltoall(x), np.concatenate([a[own] for a in inputs]))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_repeated_calls_stay_in_step(pool, ranks):
+    pool(ranks).run(repeated_calls)
+
+
+def bursts_both_ways(world):
+    """The trays of a pair all end up with one rank, go back, and cross on their way."""
+    me, peer, choices = world.rank, 1 - world.rank, np.random.default_rng(0)
+    for step in range(60):
+        counts = choices.choice([1, 250, 3_000, 8_190, 20_000], choices.integers(1, 7))
+        senders = [[0], [1], [0, 1]][choices.integers(3)]
+        for count in counts if me in senders else ():
+            world.send(noise(me, step, count), peer)
+        for count in counts if peer in senders else ():
+            assert np.array_equal(world.recv(src=peer).data, noise(peer, step, count))
+
+
+def test_messages_are_whole_whoever_holds_the_trays(pool):
+    pool(2).run(bursts_both_ways)
+
+
 def mismatches_between_calls(world):
     with fresh_group(world, 2) as group:
         x = np.ones(100_000, np.float32)
@@ -164,7 +201,7 @@ def single_copies(world, obstacle):
             gather(group, range(obstacle == "refused later"))
             if last and obstacle.startswith("refused"):
                 refuse_reads_on_this_thread()
-            gather(group, range(CALLS))
+            gather(group, range(10))  # on one thread, there are three ways to try
             read.append(core.single_copy_bytes() - before)
 
     thread = threading.Thread(target=on_a_thread_of_its_own)

@@ -272,24 +272,31 @@ void test_norm() {
 
 }  // namespace
 
-void test_relay() {
+void test_refill() {
   using Bytes = std::vector<std::byte>;
-  const auto pattern = [](int step) {
-    Bytes bytes(400);
-    for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = std::byte(i * step + step);
-    return bytes;
+  const auto check = [](const Level& level, std::size_t offset, std::size_t bytes, int pages) {
+    const auto pattern = [&](int step) {
+      Bytes all(bytes + 140);
+      for (std::size_t i = 0; i < all.size(); ++i) all[i] = std::byte(i % 251 * step + step);
+      return all;
+    };
+    const bool refill = (offset + bytes) % 3;
+    const Bytes from = pattern(7);
+    Bytes expected_to = pattern(3), expected_via = pattern(5);
+    std::copy_n(&expected_via[1], bytes, &expected_to[offset]);
+    if (refill) std::copy_n(&from[2], bytes, &expected_via[1]);
+    for (const RefillKernel kernel : level.refill) {
+      Bytes to = pattern(3), via = pattern(5);
+      kernel(&to[offset], &via[1], refill ? &from[2] : nullptr, bytes, pages);
+      CHECK(to == expected_to && via == expected_via, "%s %zu %zu", level.name, offset, bytes);
+    }
   };
-  const Bytes from = pattern(7);
   for (const Level* level : levels) {
     for (std::size_t offset = 0; offset <= 64; ++offset) {
-      for (std::size_t bytes = 0; bytes < 260; ++bytes) {
-        const bool refill = (offset + bytes) % 3;
-        Bytes to = pattern(3), via = pattern(5), expected_to = to, expected_via = via;
-        std::copy_n(&via[1], bytes, &expected_to[offset]);
-        if (refill) std::copy_n(&from[2], bytes, &expected_via[1]);
-        level->relay(&to[offset], &via[1], refill ? &from[2] : nullptr, bytes);
-        CHECK(to == expected_to && via == expected_via, "%s %zu %zu", level->name, offset, bytes);
-      }
+      for (std::size_t bytes = 0; bytes < 260; ++bytes) check(*level, offset, bytes, 1);
+    }
+    for (std::size_t bytes = 4000; bytes < 40000; bytes += 1361) {
+      for (const int pages : {1, 4}) check(*level, bytes % 65, bytes, pages);
     }
   }
 }
@@ -303,6 +310,6 @@ int main() {
   test_rounding();
   test_the_callers_mode_is_ignored();
   test_norm();
-  test_relay();
+  test_refill();
   for (const Level* level : levels) std::printf("passed: %s\n", level->name);
 }

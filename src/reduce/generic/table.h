@@ -3,7 +3,7 @@
 
 #include "reduce/generic/combine.h"
 #include "reduce/generic/norm.h"
-#include "reduce/generic/relay.h"
+#include "reduce/generic/refill.h"
 #include "reduce/generic/weigh.h"
 #include "reduce/level.h"
 
@@ -89,7 +89,7 @@ constexpr ReduceKernel kernel_for(DType dtype, ReduceOp op, Stage stage) {
 }
 
 constexpr Level make_level(const char* name) {
-  Level level{name, {}, {}, relay_vectors, {}};
+  Level level{name, {}, {}, {refill_vectors<false>, refill_vectors<true>}, {}};
   for (int dtype = 0; dtype < kDTypeCount; ++dtype) {
     for (int op = 0; op < kOpCount; ++op) {
       for (int stage = 0; stage < kStageCount; ++stage) {
