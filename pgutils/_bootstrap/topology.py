@@ -20,7 +20,7 @@ from . import cores
 from .bootstrap import Bootstrap
 
 # Raised with any change to the shared segment, the frames or this exchange.
-_PROTOCOL = 4
+_PROTOCOL = 5
 # How `pgutils status` knows a segment, and its version, among a process's descriptors.
 SEGMENT_NAME = f"pgutils-group-{_PROTOCOL}"
 

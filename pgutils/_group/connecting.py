@@ -35,11 +35,11 @@ def connect(
         raise TypeError(f"name must be a str, not {name!r}")
     _config.check()
     try:
-        from .._bootstrap import meeting
+        from .._bootstrap import claims
     except ModuleNotFoundError as error:
         raise ConfigError(f"connect() needs torch for its store: install it ({error})") from error
 
-    store = meeting.open_store(address, rank, size, seconds)
+    store = claims.open_store(address, rank, size, seconds)
     open_jobs = {group._job for group in registry.groups() if isinstance(group, Group)}
-    backend, job = meeting.meet(store, name, rank, size, seconds, open_jobs)
+    backend, job = claims.meet(store, name, rank, size, seconds, open_jobs)
     return wrapping.create(Group, backend, name or "connected", seconds, reproducible, job)

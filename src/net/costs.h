@@ -5,36 +5,36 @@
 
 namespace pgcore {
 
+// A way for a call's data to ride with a meeting.
+struct Ride {
+  double cost;
+  Crossing crossing;
+};
+
 class Costs {
  public:
   // `message` is the number of bytes that take as long as a message's latency.
-  Costs(const Topology& topology, std::size_t message)
-      : hosts_(topology.host_count()),
-        rounds_(Meeting::round_count(topology.host_count())),
-        message_(message),
-        packet_byte_(1 + kCopy * (topology.widest > 1 ? 3 : 1)) {}
+  Costs(const Topology& topology, std::size_t message);
 
-  // A meeting in which each host has that many bytes for everyone, or for each other host; and in
-  // which one host has them for everyone.
-  double shown(double bytes) const { return meeting((hosts_ - 1) * bytes); }
-  double traded(double bytes) const { return meeting(rounds_ * hosts_ / 2 * bytes); }
-  double relayed(double bytes) const { return meeting(rounds_ * bytes); }
+  // The cheapest meeting in which each host has that many bytes for everyone, or for each other
+  // host. If only a root sends or gets them, a direct crossing would be mostly empty messages.
+  Ride shown(double bytes, bool rooted) const;
+  Ride traded(double bytes, bool rooted) const;
+  // One in which a single host has them for everyone.
+  Ride announced(double bytes) const;
 
-  // An empty meeting, then stages that each send that many messages and bytes. Messages that go out
-  // together share half of their latency.
-  double piped(int stages, double messages, double bytes) const {
-    return meeting(0) + stages * (message_ * (1 + messages / 2) + bytes);
-  }
+  // An empty meeting, then stages that each send that many messages and bytes.
+  double piped(int stages, double messages, double bytes) const;
   // Reading or copying bytes on a host.
-  static double local(double bytes) { return kCopy * bytes; }
+  static double local(double bytes);
 
  private:
-  static constexpr double kCopy = 0.25;  // memory is some four times as fast as a network
-
-  double meeting(double bytes) const { return rounds_ * message_ + packet_byte_ * bytes; }
+  double together(double messages) const;
+  Ride in_rounds(double bytes) const;
+  Ride direct(double bytes, double wrapped) const;
 
   const double hosts_, rounds_, message_;
-  const double packet_byte_;  // is copied into a message, and twice more if it goes through slots
+  const int slot_copies_;  // of a packet, on its way to and from the leaders
 };
 
 }  // namespace pgcore

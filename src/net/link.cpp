@@ -3,12 +3,17 @@
 
 #include <sched.h>
 
+#include "reduce/reduce.h"
+
 namespace pgcore {
 
 namespace {
 
 // A longer record goes as several frames, so that its copies at both ends overlap the network.
-constexpr std::size_t kFrameBytes = 512 << 10;
+constexpr std::size_t kFrameBytes = 256 << 10;
+// Lending takes two more frames, and makes the send wait for its receiver's host. Up to some frames
+// of the eager limit cost less than the round trips that they spare.
+constexpr std::size_t kLongestCopy = 128 << 10, kMostEagerFrames = 5;
 // Past this many bytes on their way to one rank, a send waits. A frame counts for its upkeep too.
 constexpr std::size_t kWindow = 8 << 20, kUpkeep = 256;
 
@@ -50,7 +55,12 @@ void Link::open(Health& health, Deliver deliver) {
   thread_ = start_thread([this] { serve(); });
 }
 
-std::byte* Link::allocate(std::size_t bytes) { return memory_.emplace_back(-1, bytes).data(); }
+// Large arrays start just after a page does, and copy_bytes is slow between nearly the same places
+// in two pages.
+std::byte* Link::allocate(std::size_t bytes) {
+  constexpr std::size_t kHalfPage = 2048;
+  return memory_.emplace_back(-1, kHalfPage + bytes).data() + kHalfPage;
+}
 
 bool Link::count_send(int rank, std::size_t bytes) {
   bytes_sent_.store(bytes_sent_.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
@@ -119,8 +129,10 @@ bool Link::post(int rank, const std::byte* head, std::size_t head_bytes, const s
   Peer& peer = peers_[rank];
   if (peer.lent_frames) reap(rank);
   if (peer.parted() || peer.unsent_bytes >= kWindow || peer.lent_frames) return false;
+  const std::size_t eager = transport_->traits.eager;
+  const std::size_t longest = body_bytes <= kMostEagerFrames * eager && eager ? eager : kFrameBytes;
   do {
-    const std::size_t part = std::min(body_bytes, kFrameBytes - sizeof(Head) - head_bytes);
+    const std::size_t part = std::min(body_bytes, longest - sizeof(Head) - head_bytes);
     Frame frame = new_frame({Head::kRecord, 0, std::uint32_t(head_bytes + part)});
     copy_bytes(frame.memory.data() + sizeof(Head), head, head_bytes);
     copy_bytes(frame.memory.data() + sizeof(Head) + head_bytes, body, part);
@@ -132,6 +144,13 @@ bool Link::post(int rank, const std::byte* head, std::size_t head_bytes, const s
   } while (body_bytes);
   return true;
 }
+
+std::size_t Link::longest_post() const {
+  return std::max(kLongestCopy, kMostEagerFrames * transport_->traits.eager);
+}
+
+// A result shares the cache with an input, the network's buffers and ours.
+std::size_t Link::uncached_from() const { return fast_cache_bytes(topology_.local_size()) / 4; }
 
 bool Link::lend(int rank, const std::byte* head, std::size_t head_bytes, const std::byte* body,
                 std::size_t body_bytes) {
@@ -218,7 +237,9 @@ bool Link::advance() {
 // that off this frame's path.
 bool Link::listen(Listener& listener) {
   if (listener.ended) return false;
-  const auto memory = [&](unsigned turn) { return listener.memory + turn % kPosted * kFrameBytes; };
+  const auto memory = [&](std::uint64_t turn) {
+    return listener.memory + turn % kPosted * kFrameBytes;
+  };
   const bool any_peer = listener.source == Request::kAnyPeer;
   for (; listener.posted - listener.taken < kPosted; ++listener.posted) {
     listener.requests[listener.posted % kPosted] =

@@ -51,6 +51,8 @@ class Link final : public Wire {
             std::size_t body_bytes) override;
   bool lend(int rank, const std::byte* head, std::size_t head_bytes, const std::byte* body,
             std::size_t body_bytes) override;
+  std::size_t longest_post() const override;
+  std::size_t uncached_from() const override;
   bool poll() override;
   void probe(int rank) override;
   std::vector<int> survey(std::uint64_t call) override;
@@ -78,7 +80,7 @@ class Link final : public Wire {
 
  private:
   using Numbers = std::vector<std::int64_t>;
-  static constexpr int kPosted = 4;  // receives that wait for one source's frames
+  static constexpr int kPosted = 3;  // receives that wait for one source's frames
   static constexpr std::uint64_t kParted = std::uint64_t{1} << 63;
 
   struct Frame {
@@ -109,7 +111,7 @@ class Link final : public Wire {
     int source;
     std::byte* memory;
     Request requests[kPosted];
-    unsigned posted = 0, taken = 0;
+    std::uint64_t posted = 0, taken = 0;
     bool ended = false;
   };
 

@@ -44,6 +44,8 @@ void wrap(const std::vector<Packet>& packets, std::byte* to) {
   for (const Packet& packet : packets) to = wrap(packet, to);
 }
 
+bool is_power_of_two(int number) { return (number & (number - 1)) == 0; }
+
 [[noreturn]] void refuse_damaged(int sender) {
   fail(ErrorKind::Backend, "rank ", sender, " sent a damaged part of a collective");
 }
@@ -61,19 +63,31 @@ Meeting::Meeting(Link& link, const Topology& topology, Rounds& rounds)
     : topology_(topology),
       rounds_(rounds),
       hosts_(topology.host_count()),
-      round_count_(round_count(hosts_)),
-      paired_(hosts_ == 1 << round_count_),
+      paired_(is_power_of_two(hosts_)),
       capacity_(std::max(kLeastCapacity, round_down(kShownBytes / topology.size, kLine))),
       room_(std::max(kMessageBytes / (hosts_ / 2),
                      topology.widest * (capacity_ + Packet::kWrapping))),
       message_bytes_(round_up(sizeof(Envelope) + hosts_ / 2 * room_, kLine)),
-      receives_(2 * round_count_, Transfers(link, Channel::Meeting)),
+      direct_bytes_(round_up(sizeof(Envelope) + room_, kLine)),
       sends_(link, Channel::Meeting),
       rests_sent_(link, Channel::Rest),
       rests_(link, Channel::Rest) {
   if (!leads()) return;
-  boxes_ = link.allocate(3 * round_count_ * message_bytes_);
-  for (int round = 0; round < round_count_; ++round) expect(parity_, round);
+  const std::size_t row = round_count(hosts_) * message_bytes_;
+  round_outboxes_ = link.allocate(row);
+  direct_outboxes_ = link.allocate(hosts_ * direct_bytes_);
+  std::byte* for_rounds = link.allocate(2 * row);
+  std::byte* const for_others = link.allocate(hosts_ * direct_bytes_);
+  for (int index = 0; index < 2 * hosts_; ++index) {
+    const int distance = index % hosts_;
+    Inbox inbox{{link, Channel::Meeting}, for_others + distance * direct_bytes_, direct_bytes_};
+    if (distance && is_power_of_two(distance)) {
+      inbox.data = std::exchange(for_rounds, for_rounds + message_bytes_);
+      inbox.bytes = message_bytes_;
+    }
+    inboxes_.push_back(inbox);
+  }
+  for (int step = 1; step < hosts_; step *= 2) expect(parity_, step);
 }
 
 std::size_t Meeting::room_for_a_rank() const {
@@ -85,19 +99,51 @@ int Meeting::distance(int from_host, int to_host) const {
   return to_host - from_host + (to_host < from_host ? hosts_ : 0);
 }
 
+int Meeting::distance_to(const Packet& packet) const {
+  return distance(topology_.host, topology_.host_of[packet.to]);
+}
+
 // The leader that this one sends to, for a direction of 1, or receives from, for -1.
-int Meeting::partner(int round, int direction) const {
-  const int here = topology_.host, step = 1 << round;
-  return topology_.hosts[paired_ ? here ^ step : (here + hosts_ + direction * step) % hosts_][0];
+int Meeting::leader(int distance, int direction) const {
+  const int here = topology_.host;
+  const int host = paired_ ? here ^ distance : (here + hosts_ + direction * distance) % hosts_;
+  return topology_.hosts[host][0];
 }
 
-std::byte* Meeting::box(int row, int round) const {
-  return boxes_ + (row * round_count_ + round) * message_bytes_;
+void Meeting::expect(int parity, int distance) {
+  Inbox& box = inbox(parity, distance);
+  box.receive.receive_whole(leader(distance, -1), box.data, box.bytes);
 }
 
-void Meeting::expect(int parity, int round) {
-  receives_[parity * round_count_ + round].receive(partner(round, -1), box(parity, round),
-                                                   message_bytes_);
+// Writes the envelope before that many bytes of packets.
+void Meeting::seal(std::byte* message, std::size_t bytes, bool agreed) const {
+  const Envelope envelope{digest_, std::uint32_t(bytes), agreed, last_comer_.least()};
+  std::memcpy(message, &envelope, sizeof envelope);
+}
+
+void Meeting::send(int distance, const std::byte* message) {
+  const std::size_t bytes = sizeof(Envelope) + load_bytes<Envelope>(message).bytes;
+  const std::size_t first = sends_.first_part(bytes);
+  sends_.send(leader(distance, 1), message, first);
+  rests_sent_.send(leader(distance, 1), message + first, bytes - first);
+  if (is_power_of_two(distance)) expect(1 - parity_, distance);
+}
+
+// Whether its sender agrees. The message is whole once `rests_` have come.
+bool Meeting::receive(const ActiveCall& active, int distance) {
+  Inbox& box = inbox(parity_, distance);
+  box.receive.wait(active);
+  const auto envelope = load_bytes<Envelope>(box.data);
+  const std::size_t bytes = sizeof envelope + envelope.bytes, first = sends_.first_part(bytes);
+  if (bytes > box.bytes) refuse_damaged(leader(distance, -1));
+  last_comer_.hear(envelope.least_wait);
+  rests_.receive(leader(distance, -1), box.data + first, bytes - first);
+  return envelope.agreed && envelope.digest == digest_;
+}
+
+void Meeting::unwrap_inbox(int distance) {
+  const std::byte* const message = inbox(parity_, distance).data;
+  unwrap(message + sizeof(Envelope), load_bytes<Envelope>(message).bytes, leader(distance, -1));
 }
 
 void Meeting::unwrap(const std::byte* from, std::size_t bytes, int sender) {
@@ -127,13 +173,14 @@ bool Meeting::collect(ActiveCall& active) {
 
 // Wraps the packets that leave in that round, and forgets those that are not needed here any more.
 // One for a rank takes the steps that add up to its distance. One for everyone doubles its reach.
-std::size_t Meeting::load(std::byte* to, int round) {
-  const int here = topology_.host, step = 1 << round;
+std::size_t Meeting::load_for_round(std::byte* message, int step) {
+  const int here = topology_.host;
+  std::byte* to = message + sizeof(Envelope);
   std::size_t bytes = 0, kept = 0;
   for (const Packet& packet : packets) {
     const bool to_all = packet.to == Packet::kEveryone;
     const bool leaves = to_all ? distance(topology_.host_of[packet.from], here) + step < hosts_
-                               : distance(here, topology_.host_of[packet.to]) & step;
+                               : distance_to(packet) & step;
     if (leaves) {
       bytes += wrapped_bytes(packet);
       if (sizeof(Envelope) + bytes > message_bytes_) refuse_damaged(packet.from);
@@ -145,31 +192,71 @@ std::size_t Meeting::load(std::byte* to, int round) {
   return bytes;
 }
 
-bool Meeting::cross(ActiveCall& active, bool agreed) {
+bool Meeting::cross_in_rounds(const ActiveCall& active, bool agreed) {
+  std::byte* message = round_outboxes_;
+  for (int step = 1; step < hosts_; step *= 2, message += message_bytes_) {
+    seal(message, agreed ? load_for_round(message, step) : 0, agreed);
+    send(step, message);
+    agreed &= receive(active, step);
+    rests_.wait(active);
+    if (agreed) unwrap_inbox(step);
+  }
+  return agreed || cross_directly(active, false, true);
+}
+
+// Wraps the packets for the host at that distance, which are the last, and forgets them.
+std::size_t Meeting::load_for_host(std::byte* message, int host_distance) {
+  std::size_t bytes = 0;
+  for (; !packets.empty() && distance_to(packets.back()) == host_distance; packets.pop_back()) {
+    std::byte* const to = message + sizeof(Envelope) + bytes;
+    bytes += wrapped_bytes(packets.back());
+    if (bytes > room_) refuse_damaged(packets.back().from);
+    wrap(packets.back(), to);
+  }
+  return bytes;
+}
+
+bool Meeting::cross_directly(const ActiveCall& active, bool agreed, bool after_rounds) {
+  const auto for_each_distance = [&](auto visit) {
+    for (int distance = hosts_ - 1; distance > 0; --distance) {
+      if (!after_rounds || !is_power_of_two(distance)) visit(distance);
+    }
+  };
+  for_each_distance([&](int distance) {
+    if (!is_power_of_two(distance)) expect(parity_, distance);
+  });
+  if (!agreed) packets.clear();
+  std::byte* message = direct_outboxes_;
+  if (packets.empty() || packets[0].to == Packet::kEveryone) {
+    const std::size_t bytes = wrapped_bytes(packets);
+    if (bytes > room_) refuse_damaged(topology_.rank);
+    wrap(packets, message + sizeof(Envelope));
+    seal(message, bytes, agreed);
+    for_each_distance([&](int distance) { send(distance, message); });
+  } else {
+    std::sort(packets.begin(), packets.end(),
+              [&](const Packet& a, const Packet& b) { return distance_to(a) < distance_to(b); });
+    for_each_distance([&](int distance) {
+      const std::size_t bytes = load_for_host(message, distance);
+      seal(message, bytes, agreed);
+      send(distance, message);
+      // Memory that has just been used is in the cache.
+      if (!sends_.ended() || !rests_sent_.ended()) message += direct_bytes_;
+    });
+  }
+  for_each_distance([&](int distance) { agreed &= receive(active, distance); });
+  rests_.wait(active);
+  if (agreed) for_each_distance([&](int distance) { unwrap_inbox(distance); });
+  return agreed;
+}
+
+bool Meeting::cross(ActiveCall& active, bool agreed, Crossing crossing) {
   last_comer_.enter(active);
   if (!leads()) return agreed;
-  const int parity = std::exchange(parity_, 1 - parity_);
-  for (int round = 0; round < round_count_; ++round) {
-    std::byte* const out = box(2, round);
-    const std::size_t bytes = agreed ? load(out + sizeof(Envelope), round) : 0;
-    const Envelope ours{active.digest, std::uint32_t(bytes), agreed, last_comer_.least()};
-    std::memcpy(out, &ours, sizeof ours);
-    const std::size_t sent = sends_.first_part(sizeof ours + bytes);
-    sends_.send(partner(round, 1), out, sent);
-    rests_sent_.send(partner(round, 1), out + sent, sizeof ours + bytes - sent);
-    expect(parity_, round);
-    receives_[parity * round_count_ + round].wait(active);
-
-    std::byte* const in = box(parity, round);
-    const auto theirs = load_bytes<Envelope>(in);
-    if (sizeof theirs + theirs.bytes > message_bytes_) refuse_damaged(partner(round, -1));
-    last_comer_.hear(theirs.least_wait);
-    const std::size_t got = sends_.first_part(sizeof theirs + theirs.bytes);
-    rests_.receive(partner(round, -1), in + got, sizeof theirs + theirs.bytes - got);
-    rests_.wait(active);
-    agreed &= theirs.agreed && theirs.digest == active.digest;
-    if (agreed) unwrap(in + sizeof theirs, theirs.bytes, partner(round, -1));
-  }
+  digest_ = active.digest + int(crossing);
+  agreed = crossing == Crossing::Direct ? cross_directly(active, agreed, false)
+                                        : cross_in_rounds(active, agreed);
+  parity_ = 1 - parity_;
   sends_.wait(active);
   rests_sent_.wait(active);
   return agreed;
@@ -211,7 +298,7 @@ void Meeting::spread(ActiveCall& active, bool agreed) {
 
 void Meeting::give_up() {
   for (Transfers* some : {&sends_, &rests_sent_, &rests_}) some->give_up();
-  for (Transfers& receives : receives_) receives.give_up();
+  for (Inbox& box : inboxes_) box.receive.give_up();
 }
 
 }  // namespace pgcore

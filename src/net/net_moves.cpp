@@ -3,6 +3,10 @@
 
 namespace pgcore {
 
+namespace {
+constexpr auto kNothing = [](Lane&, std::size_t) {};
+}  // namespace
+
 void NetRoute::allgatherv(ActiveCall& active, const std::byte* in, std::byte* out, Parts parts) {
   const int size = topology_.size, me = topology_.rank;
   const std::size_t longest = parts.longest(size), total = parts.start(size) - parts.start(0);
@@ -14,17 +18,58 @@ void NetRoute::allgatherv(ActiveCall& active, const std::byte* in, std::byte* ou
     senders += parts.bytes(rank) != 0;
   }
   const std::size_t wrapped = longest + Packet::kWrapping, others = hosts_ - 1;
+  const Ride ride = costs_.shown(topology_.widest * longest, /*rooted=*/false);
   if (!fits(topology_.widest * wrapped, wrapped) ||
-      costs_.shown(topology_.widest * longest) > costs_.piped(1, others, others * longest)) {
-    return pipe_allgather(active, in, out, parts);
+      ride.cost > costs_.piped(1, others, others * longest)) {
+    if (topology_.widest > 1) return pipe_allgather(active, in, out, parts);
+    const auto give = [&](int) { return Span{in, parts.bytes(me)}; };
+    if (!doubles(longest)) return pipe_pairs(active, give, out, parts, longest, false);
+    meet(active, 0);
+    return pipeline_.run(
+        active, 1,
+        [&](Lane& lane, std::size_t) { gather_by_doubling(active, lane, in, out, parts); },
+        kNothing);
   }
   meeting_.packets.clear();
   if (parts.bytes(me)) meeting_.packets.push_back({me, Packet::kEveryone, in, parts.bytes(me)});
-  meeting_.hold(active);
+  meeting_.hold(active, ride.crossing);
   check_packets(senders, [&](const Packet& packet) { return parts.bytes(packet.from); });
   for (const Packet& packet : meeting_.packets) {
     if (out) copy_bytes(out + parts.start(packet.from), packet.data, packet.bytes);
   }
+}
+
+bool NetRoute::doubles(std::size_t longest) const {
+  constexpr std::size_t kFewestHosts = 7;  // from here on, it spares half of the messages
+  return topology_.widest == 1 && hosts_ >= kFewestHosts && pipeline_.are_short(hosts_, longest);
+}
+
+// The lane holds the parts from this rank's on. At each step, a rank gets as many as it has.
+void NetRoute::gather_by_doubling(const ActiveCall& active, Lane& lane, const std::byte* ours,
+                                  std::byte* out, Parts parts) {
+  const std::size_t me = topology_.rank, total = parts.start(hosts_) - parts.start(0);
+  const auto offset = [&](std::size_t step) {
+    const bool wraps = me + step > hosts_;
+    return parts.start(me + step - wraps * hosts_) + wraps * total - parts.start(me);
+  };
+  std::byte* const all = lane.take(total);
+  copy_bytes(all, ours, parts.bytes(me));
+  std::size_t placed = 0;
+  const auto place_up_to = [&](std::size_t step) {
+    for (; out && placed < step; ++placed) {
+      const int rank = next_host(placed);
+      lane.copy_out(out + parts.start(rank), placed ? all + offset(placed) : ours,
+                    parts.bytes(rank));
+    }
+  };
+  for (std::size_t step = 1; step < hosts_; step *= 2) {
+    const std::size_t count = std::min(step, hosts_ - step);
+    lane.second.receive(next_host(step), all + offset(step), offset(step + count) - offset(step));
+    lane.second.send(next_host(hosts_ - step), all, offset(count));
+    place_up_to(step);
+    lane.second.wait(active);
+  }
+  place_up_to(hosts_);
 }
 
 // A part crosses to each other host once, to its porter there, who shows it to that host.
@@ -33,8 +78,7 @@ void NetRoute::pipe_allgather(ActiveCall& active, const std::byte* in, std::byte
   const int me = topology_.rank;
   const bool alone = rounds_.size() == 1;
   const std::vector<int>& mine = carried_[rounds_.index()];
-  std::size_t piece = pipeline_.piece(topology_.size);
-  if (topology_.widest > 1) piece = std::min(piece, kSlotBytes);
+  const std::size_t piece = std::min(pipeline_.piece(porter_load()), kSlotBytes);
   const auto length = [&](int rank, std::size_t chunk) {
     return window(parts.bytes(rank), chunk * piece, piece);
   };
@@ -44,11 +88,8 @@ void NetRoute::pipe_allgather(ActiveCall& active, const std::byte* in, std::byte
   const auto start = [&](Lane& lane, std::size_t chunk) {
     for (std::size_t turn = mine.size() - 1; turn > 0; --turn) {
       const int rank = mine[turn];
-      const std::size_t bytes = length(rank, chunk);
-      std::byte* const to =
-          alone && out ? lane.landing(lane.first, place(rank, chunk), bytes) : lane.take(bytes);
-      lane.first.receive(rank, to, bytes);
-      lane.sources[turn] = to;
+      std::byte* const to = alone && out ? place(rank, chunk) : nullptr;
+      lane.sources[turn] = lane.receive(lane.first, rank, to, length(rank, chunk));
     }
     const std::size_t bytes = length(me, chunk);
     lane.sources[0] = lane.sendable(in + chunk * piece, bytes);
@@ -78,12 +119,12 @@ void NetRoute::broadcast(ActiveCall& active, const std::byte* in, std::byte* out
                          int root) {
   const std::size_t wrapped = bytes + Packet::kWrapping, others = hosts_ - 1;
   if (wrapped > std::min(meeting_.room_for_a_root(), meeting_.room_for_a_rank()) ||
-      costs_.relayed(bytes) > costs_.piped(others > 1 ? 2 : 1, others, bytes)) {
+      costs_.announced(bytes).cost > costs_.piped(others > 1 ? 2 : 1, others, bytes)) {
     return pipe_broadcast(active, in, out, bytes, root);
   }
   meeting_.packets.clear();
   if (topology_.rank == root) meeting_.packets.push_back({root, Packet::kEveryone, in, bytes});
-  meeting_.hold(active);
+  meeting_.hold(active, Crossing::InRounds);
   check_packets(1, [&](const Packet&) { return bytes; });
   if (out) copy_bytes(out, meeting_.packets[0].data, bytes);
 }
@@ -117,9 +158,7 @@ void NetRoute::pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte
     if (!relays) return;
     lane.result = out ? out + chunk * whole : lane.take(whole);
     const auto receive = [&](Transfers& stage, int host, int rank) {
-      std::byte* const to = lane.landing(stage, lane.result + offset(host), length(host, chunk));
-      stage.receive(rank, to, length(host, chunk));
-      return to;
+      return lane.receive(stage, rank, lane.result + offset(host), length(host, chunk));
     };
     lane.sources[0] = receive(lane.first, here, root);
     for_each_other([&](int host, int rank) { receive(lane.second, host, rank); });
@@ -141,6 +180,7 @@ void NetRoute::pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte
     local_.allgatherv(active, from, to, {offsets});
   };
   meet(active, 0);
+  if (others == 1) return pipeline_.run(active, ceil_div(bytes, whole), start, show);
   pipeline_.run(active, ceil_div(bytes, whole), start, pass_on, show);
 }
 
@@ -155,9 +195,11 @@ void NetRoute::alltoallv(ActiveCall& active, const std::byte* in, std::byte* out
   const Parts sent{sent_.data()}, received{received_.data()};
   const std::size_t wrapped = traffic.longest + Packet::kWrapping;
   const std::size_t pairs = topology_.widest * topology_.widest, others = size - narrowest_;
+  const Ride ride = costs_.traded(pairs * wrapped, has_root(active.call.what));
   if (!fits(pairs * wrapped, size * wrapped) ||
-      costs_.traded(pairs * wrapped) > costs_.piped(1, others, others * traffic.longest)) {
-    return pipe_alltoall(active, in, out, traffic);
+      ride.cost > costs_.piped(1, others, others * traffic.longest)) {
+    const auto give = [&](int rank) { return Span{in + sent.start(rank), sent.bytes(rank)}; };
+    return pipe_pairs(active, give, out, received, traffic.longest, in == out);
   }
   meeting_.packets.clear();
   for (int rank = 0; rank < size; ++rank) {
@@ -165,52 +207,59 @@ void NetRoute::alltoallv(ActiveCall& active, const std::byte* in, std::byte* out
       meeting_.packets.push_back({me, rank, in + sent.start(rank), sent.bytes(rank)});
     }
   }
-  meeting_.hold(active);
+  meeting_.hold(active, ride.crossing);
   check_packets(senders, [&](const Packet& packet) { return received.bytes(packet.from); });
   for (const Packet& packet : meeting_.packets) {
     copy_bytes(out + received.start(packet.from), packet.data, packet.bytes);
   }
 }
 
-// Each rank sends straight to each rank on another host.
-void NetRoute::pipe_alltoall(ActiveCall& active, const std::byte* in, std::byte* out,
-                             Traffic traffic) {
+// Each rank sends straight to each rank on another host. They pair off in turns, and a chunk has as
+// few turns as fill it, so that pieces stay long however many ranks there are.
+void NetRoute::pipe_pairs(ActiveCall& active, FunctionRef<Span(int rank)> give, std::byte* out,
+                          Parts taken, std::size_t longest, bool in_place) {
   const int size = topology_.size, me = topology_.rank;
-  const Parts sent{sent_.data()}, received{received_.data()};
-  const std::size_t piece = pipeline_.piece(size);
+  const bool by_bits = (size & (size - 1)) == 0;  // and then no rank sits a turn out
+  const auto partner = [&](int turn) {
+    return by_bits ? me ^ (turn + 1) : (turn + size - me) % size;
+  };
+  const std::size_t turns = size - by_bits;
+  const std::size_t piece = std::clamp<std::size_t>(longest, 1, pipeline_.piece(1));
+  const std::size_t turns_at_once = pipeline_.transfers(piece);
+  const std::size_t chunks_a_piece = ceil_div(turns, turns_at_once);
   const auto start = [&](Lane& lane, std::size_t chunk) {
-    const std::size_t done = chunk * piece;
-    const auto given = [&](int rank) {
-      return Span{in + sent.start(rank) + done, window(sent.bytes(rank), done, piece)};
+    const std::size_t done = chunk / chunks_a_piece * piece;
+    const std::size_t first = chunk % chunks_a_piece * turns_at_once;
+    const auto for_each_partner = [&](auto visit) {
+      for (std::size_t turn = first; turn < std::min(turns, first + turns_at_once); ++turn) {
+        if (const int rank = partner(turn); !topology_.is_local(rank)) visit(rank);
+      }
     };
-    for (int step = size - 1; step > 0; --step) {
-      const int rank = (me + step) % size;
-      if (topology_.is_local(rank)) continue;
-      std::byte* const place = out + received.start(rank) + done;
-      const std::size_t bytes = window(received.bytes(rank), done, piece);
-      lane.first.receive(rank,
-                         in == out ? lane.landing_aside(lane.first, place, bytes)
-                                   : lane.landing(lane.first, place, bytes),
-                         bytes);
-    }
-    for (int step = 1; step < size; ++step) {
-      const int rank = (me + step) % size;
-      if (topology_.is_local(rank)) continue;
+    const auto given = [&](int rank) {
+      const Span whole = give(rank);
+      return Span{whole.data + done, window(whole.bytes, done, piece)};
+    };
+    const auto place = [&](int rank) { return out + taken.start(rank) + done; };
+    const auto length = [&](int rank) { return window(taken.bytes(rank), done, piece); };
+    for_each_partner([&](int rank) {
+      lane.receive(lane.first, rank, out ? place(rank) : nullptr, length(rank), in_place);
+    });
+    for_each_partner([&](int rank) {
       const auto [data, bytes] = given(rank);
       lane.first.send(rank, lane.sendable(data, bytes), bytes);
-    }
-    const auto give = [&](int index) { return given(topology_.local()[index]); };
+    });
+    if (first > 0 || !out) return;
+    const auto give_here = [&](int index) { return given(topology_.local()[index]); };
     const auto take = [&](std::size_t at, std::size_t most) {
       for (int index = 0; index < rounds_.size(); ++index) {
         const int rank = topology_.local()[index];
-        lane.copy_out(out + received.start(rank) + done + at, sources_[index],
-                      window(window(received.bytes(rank), done, piece), at, most));
+        lane.copy_out(place(rank) + at, sources_[index], window(length(rank), at, most));
       }
     };
-    trade_locally(active, window(traffic.longest, done, piece), give, take);
+    trade_locally(active, window(longest, done, piece), give_here, take);
   };
   meet(active, 0);
-  pipeline_.run(active, ceil_div(traffic.longest, piece), start, [](Lane&, std::size_t) {});
+  pipeline_.run(active, ceil_div(longest, piece) * chunks_a_piece, start, kNothing);
 }
 
 }  // namespace pgcore

@@ -26,32 +26,55 @@ Reduction NetRoute::last_step(Reduction reduction) const {
   return reduction;
 }
 
-double NetRoute::riding_cost(Algorithm algorithm, DType dtype, std::size_t count) const {
+Ride NetRoute::first_shot(Algorithm algorithm, const Sum& sum) const {
+  const std::size_t wide = partial_size(sum.reduction.dtype);
+  if (algorithm == Algorithm::OneShot) return costs_.shown(sum.count * wide, sum.rooted());
+  return costs_.traded(ceil_div(sum.count, hosts_) * wide, /*rooted=*/false);
+}
+
+Ride NetRoute::second_shot(const Sum& sum) const {
+  return costs_.shown(ceil_div(sum.count, hosts_) * itemsize(sum.reduction.dtype), sum.rooted());
+}
+
+// Reading costs two thirds of a copy.
+double NetRoute::finishing_cost(Algorithm algorithm, const Sum& sum) const {
+  const double read = 2.0 / 3 * sum.count * partial_size(sum.reduction.dtype);
+  if (algorithm == Algorithm::OneShot) return Costs::local(hosts_ * read);
+  return Costs::local(read + (1 - 1.0 / hosts_) * sum.count * itemsize(sum.reduction.dtype));
+}
+
+double NetRoute::riding_cost(Algorithm algorithm, const Sum& sum) const {
   const bool oneshot = algorithm == Algorithm::OneShot;
-  const std::size_t bytes = count * itemsize(dtype);
-  const std::size_t share = oneshot ? count : ceil_div(count, hosts_);
-  const std::size_t partial = share * partial_size(dtype);
-  if (!fits(partial + Packet::kWrapping, bytes + Packet::kWrapping)) {
+  const std::size_t bytes = sum.count * itemsize(sum.reduction.dtype);
+  const std::size_t share = oneshot ? sum.count : ceil_div(sum.count, hosts_);
+  if (!fits(share * partial_size(sum.reduction.dtype) + Packet::kWrapping,
+            bytes + Packet::kWrapping)) {
     return std::numeric_limits<double>::infinity();
   }
-  return Costs::local((topology_.widest - 1) * bytes) +
-         (oneshot ? costs_.shown(partial)
-                  : costs_.traded(partial) + costs_.shown(share * itemsize(dtype)));
+  return Costs::local((topology_.widest - 1) * bytes) + first_shot(algorithm, sum).cost +
+         (oneshot ? 0 : second_shot(sum).cost) + finishing_cost(algorithm, sum);
 }
 
-double NetRoute::piped_cost(Algorithm algorithm, DType dtype, std::size_t count) const {
-  const double others = hosts_ - 1, each = others * count / narrowest_;
-  if (algorithm == Algorithm::OneShot) return costs_.piped(1, others, each * partial_size(dtype));
-  return costs_.piped(2, others, each / hosts_ * (partial_size(dtype) + itemsize(dtype)) / 2);
+double NetRoute::piped_cost(Algorithm algorithm, const Sum& sum) const {
+  const DType dtype = sum.reduction.dtype;
+  const double others = hosts_ - 1, each = others * sum.count / narrowest_;
+  const double shares = each / hosts_ * (partial_size(dtype) + itemsize(dtype)) / 2;
+  return finishing_cost(algorithm, sum) / narrowest_ +
+         (algorithm == Algorithm::OneShot ? costs_.piped(1, others, each * partial_size(dtype))
+                                          : costs_.piped(2, others, shares));
 }
 
-Algorithm NetRoute::choose(DType dtype, std::size_t bytes) const {
-  const std::size_t count = bytes / itemsize(dtype);
+Algorithm NetRoute::choose(const Sum& sum) const {
   const auto cost = [&](Algorithm algorithm) {
-    return std::min(riding_cost(algorithm, dtype, count), piped_cost(algorithm, dtype, count));
+    return std::min(riding_cost(algorithm, sum), piped_cost(algorithm, sum));
   };
   return cost(Algorithm::OneShot) <= cost(Algorithm::TwoShot) ? Algorithm::OneShot
                                                               : Algorithm::TwoShot;
+}
+
+Algorithm NetRoute::choose(DType dtype, std::size_t bytes) const {
+  const Reduction reduction{dtype, ReduceOp::SUM, topology_.size};
+  return choose({reduction, nullptr, nullptr, bytes / itemsize(dtype), Packet::kEveryone});
 }
 
 void NetRoute::allreduce(ActiveCall& active, const Reduction& reduction, const std::byte* in,
@@ -60,10 +83,8 @@ void NetRoute::allreduce(ActiveCall& active, const Reduction& reduction, const s
   const Call& call = active.call;
   const Sum sum{reduction, in, out, bytes / itemsize(reduction.dtype),
                 has_root(call.what) ? int(call.root) : Packet::kEveryone};
-  Algorithm algorithm =
-      call.algorithm == Algorithm::Auto ? choose(reduction.dtype, bytes) : call.algorithm;
-  if (riding_cost(algorithm, reduction.dtype, sum.count) >
-      piped_cost(algorithm, reduction.dtype, sum.count)) {
+  const Algorithm algorithm = call.algorithm == Algorithm::Auto ? choose(sum) : call.algorithm;
+  if (riding_cost(algorithm, sum) > piped_cost(algorithm, sum)) {
     return pipe_allreduce(active, sum, algorithm);
   }
   if (algorithm == Algorithm::OneShot) return ride_oneshot(active, sum);
@@ -107,7 +128,7 @@ void NetRoute::ride_oneshot(ActiveCall& active, const Sum& sum) {
   const std::byte* partial = sum.in;
   bool agreed = collect_partial(active, sum.reduction, partial, sum.count);
   packets.push_back({me, sum.root, partial, sum.count * partial_size(sum.reduction.dtype)});
-  agreed = meeting_.cross(active, agreed);
+  agreed = meeting_.cross(active, agreed, first_shot(Algorithm::OneShot, sum).crossing);
 
   const bool alone = rounds_.size() == 1;
   const bool wanted = sum.root == Packet::kEveryone || topology_.is_local(sum.root);
@@ -134,12 +155,12 @@ void NetRoute::ride_twoshot(ActiveCall& active, const Sum& sum) {
     packets.push_back(
         {me, topology_.hosts[host][0], partial + host * share * wide, length(host) * wide});
   }
-  agreed = meeting_.cross(active, agreed);
+  agreed = meeting_.cross(active, agreed, first_shot(Algorithm::TwoShot, sum).crossing);
   if (agreed && meeting_.leads()) {
     const std::size_t ours = length(topology_.host);
     reduce_packets(sum.reduction, ours, share_);
     packets.assign(ours ? 1 : 0, {me, sum.root, share_, ours * item});
-    agreed = meeting_.cross(active, true);
+    agreed = meeting_.cross(active, true, second_shot(sum).crossing);
   }
   meeting_.spread(active, agreed);
   if (!sum.out) return;
@@ -157,8 +178,9 @@ void NetRoute::pipe_allreduce(ActiveCall& active, const Sum& sum, Algorithm algo
   const int here = topology_.host, me = rounds_.index();
   const std::size_t item = itemsize(sum.reduction.dtype), wide = partial_size(sum.reduction.dtype);
   const std::size_t shares = oneshot ? 1 : hosts_, all_shares = shares * narrowest_;
+  const bool doubling = !oneshot && !sum.rooted() && doubles(ceil_div(sum.count, hosts_) * item);
   const std::size_t fewest_chunks =
-      ceil_div(sum.count, pipeline_.piece(hosts_) / wide * all_shares);
+      doubling ? 1 : ceil_div(sum.count, pipeline_.piece(hosts_ - 1) / wide * all_shares);
   // These three count elements.
   const std::size_t share = round_up(ceil_div(sum.count, fewest_chunks * all_shares), kLine);
   const std::size_t slice = share * shares, whole = slice * narrowest_;
@@ -203,21 +225,33 @@ void NetRoute::pipe_allreduce(ActiveCall& active, const Sum& sum, Algorithm algo
       const std::size_t bytes = length(host, chunk) * wide;
       lane.first.send(rank, lane.sendable(partial + offset(host) * wide, bytes), bytes);
     });
-    if (oneshot || !wants(here)) return;
-    for_each_other([&](int host, int rank) {
-      const std::size_t bytes = length(host, chunk) * item;
-      std::byte* const place = lane.result + offset(host) * item;
-      lane.second.receive(rank, lane.landing(lane.second, place, bytes), bytes);
-    });
   };
   const auto combine = [&](Lane& lane, std::size_t chunk) {
-    const std::size_t count = length(here, chunk);
-    if (count == 0) return;
-    std::byte* const result = lane.result + offset(here) * item;
-    std::byte* const copy = oneshot || lane.may_send(result) ? nullptr : lane.take(count * item);
-    reduce(last_step(sum.reduction), lane.sources.data(), hosts_, count, result, copy);
+    if (const std::size_t count = length(here, chunk)) {
+      reduce(last_step(sum.reduction), lane.sources.data(), hosts_, count,
+             lane.result + offset(here) * item);
+    }
+  };
+  const auto combine_and_share = [&](Lane& lane, std::size_t chunk) {
+    if (me >= narrowest_) return;
+    combine(lane, chunk);
+    lane.give_back(lane.sources[next_host(1)]);
+    if (doubling) {
+      for (std::size_t host = 0; host <= hosts_; ++host) {
+        received_[host] = std::min(sum.count, host * share) * item;
+      }
+      const Parts parts{received_.data()};
+      return gather_by_doubling(active, lane, lane.result + parts.start(here), lane.result, parts);
+    }
     for_each_other([&](int host, int rank) {
-      if (!oneshot && wants(host)) lane.second.send(rank, copy ? copy : result, count * item);
+      if (!wants(here)) return;
+      lane.receive(lane.second, rank, lane.result + offset(host) * item,
+                   length(host, chunk) * item);
+    });
+    const std::size_t bytes = length(here, chunk) * item;
+    const std::byte* const ours = lane.sendable(lane.result + offset(here) * item, bytes);
+    for_each_other([&](int host, int rank) {
+      if (wants(host)) lane.second.send(rank, ours, bytes);
     });
   };
   const auto gather = [&](Lane& lane, std::size_t chunk) {
@@ -226,7 +260,12 @@ void NetRoute::pipe_allreduce(ActiveCall& active, const Sum& sum, Algorithm algo
     local_.allgatherv(active, lane.result, to, slices(chunk));
   };
   meet(active, 0);
-  pipeline_.run(active, ceil_div(sum.count, whole), start, combine, gather);
+  const std::size_t chunks = ceil_div(sum.count, whole);
+  if (!oneshot) return pipeline_.run(active, chunks, start, combine_and_share, gather);
+  pipeline_.run(active, chunks, start, [&](Lane& lane, std::size_t chunk) {
+    combine(lane, chunk);
+    gather(lane, chunk);
+  });
 }
 
 void NetRoute::reduce_scatter(ActiveCall& active, const Reduction& reduction, const std::byte* in,
@@ -236,8 +275,9 @@ void NetRoute::reduce_scatter(ActiveCall& active, const Reduction& reduction, co
   const std::size_t bytes = parts.start(size), longest = parts.longest(size) / item * wide;
   const std::size_t for_a_host = topology_.widest * (longest + Packet::kWrapping);
   const std::size_t others = hosts_ - 1;
+  const Ride ride = costs_.traded(for_a_host, /*rooted=*/false);
   if (!fits(for_a_host, bytes + Packet::kWrapping) ||
-      costs_.traded(for_a_host) + Costs::local((topology_.widest - 1) * bytes) >
+      ride.cost + Costs::local((topology_.widest - 1) * bytes) >
           costs_.piped(1, others, others * longest)) {
     return pipe_reduce_scatter(active, reduction, in, out, parts);
   }
@@ -247,7 +287,7 @@ void NetRoute::reduce_scatter(ActiveCall& active, const Reduction& reduction, co
     meeting_.packets.push_back(
         {me, rank, in + parts.start(rank) / item * wide, parts.bytes(rank) / item * wide});
   }
-  meeting_.spread(active, meeting_.cross(active, agreed));
+  meeting_.spread(active, meeting_.cross(active, agreed, ride.crossing));
   reduce_packets(reduction, parts.bytes(me) / item, out);
 }
 
@@ -256,7 +296,7 @@ void NetRoute::pipe_reduce_scatter(ActiveCall& active, const Reduction& reductio
                                    const std::byte* in, std::byte* out, Parts parts) {
   const int me = topology_.rank;
   const std::size_t item = itemsize(reduction.dtype), wide = partial_size(reduction.dtype);
-  const std::size_t piece = pipeline_.piece(topology_.size) / wide * item;
+  const std::size_t piece = pipeline_.piece(porter_load()) / wide * item;
   const std::size_t longest = parts.longest(topology_.size);
   const auto widened = [&](std::size_t bytes) { return bytes / item * wide; };
   const auto start = [&](Lane& lane, std::size_t chunk) {

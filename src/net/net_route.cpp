@@ -11,7 +11,7 @@ NetRoute::NetRoute(Link& link, const Topology& topology, Rounds& rounds, LocalRo
       hosts_(topology.host_count()),
       costs_(topology, message_cost),
       meeting_(link, topology, rounds),
-      pipeline_(link, topology),
+      pipeline_(link, topology, message_cost),
       narrowest_(topology.widest),
       carried_(topology.local_size()),
       shown_(meeting_.capacity()),
@@ -53,7 +53,7 @@ void NetRoute::check_packets(std::size_t count,
 void NetRoute::meet(ActiveCall& active, std::size_t bytes) {
   meeting_.packets.clear();
   if (bytes) meeting_.packets.push_back({topology_.rank, Packet::kEveryone, shown_.data(), bytes});
-  meeting_.hold(active);
+  meeting_.hold(active, Crossing::InRounds);
   if (meeting_.packets.empty()) return;
   std::fill(incoming_.begin(), incoming_.end(), shown_.data());
   for (const Packet& packet : meeting_.packets) incoming_[packet.from] = packet.data;

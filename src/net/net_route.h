@@ -48,12 +48,16 @@ class NetRoute final : public Route {
     std::byte* out;
     std::size_t count;
     int root;  // or Packet::kEveryone
+
+    bool rooted() const { return root != Packet::kEveryone; }
   };
 
   // The rank of that host that deals with `rank`: it gets its part of a gather for the whole host,
   // and sends it the host's partial result. On its own host, that is `rank` itself.
   int porter(int host, int rank) const;
   int next_host(std::size_t step) const { return (topology_.host + step) % hosts_; }
+  // About the most ranks on other hosts that have one porter. It is the same on all ranks.
+  std::size_t porter_load() const { return ceil_div(topology_.size, narrowest_) - 1; }
   bool fits(std::size_t for_a_host, std::size_t for_a_rank) const;
   // Checks that packets came from `count` ranks, and that each is as long as it should be.
   void check_packets(std::size_t count, FunctionRef<std::size_t(const Packet&)> bytes) const;
@@ -67,14 +71,27 @@ class NetRoute final : public Route {
   void pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte* out, std::size_t bytes,
                       int root);
   void pipe_allgather(ActiveCall& active, const std::byte* in, std::byte* out, Parts parts);
-  void pipe_alltoall(ActiveCall& active, const std::byte* in, std::byte* out, Traffic traffic);
+  // Whether parts of that length are gathered by doubling, which sends fewer and longer messages.
+  bool doubles(std::size_t longest) const;
+  // Gathers each rank's part into `out`, unless that is null, in log2(hosts) steps.
+  void gather_by_doubling(const ActiveCall& active, Lane& lane, const std::byte* ours,
+                          std::byte* out, Parts parts);
+  // Each rank gives each at most `longest` bytes, and takes theirs into those parts of `out`.
+  void pipe_pairs(ActiveCall& active, FunctionRef<Span(int rank)> give, std::byte* out, Parts taken,
+                  std::size_t longest, bool in_place);
 
   // Hosts exchange partial results of this many bytes an element, and finish them by this step.
   std::size_t partial_size(DType dtype) const;
   Reduction last_step(Reduction reduction) const;
+  // The first crossing of an all-reduce that rides, and the second of one in two shots.
+  Ride first_shot(Algorithm algorithm, const Sum& sum) const;
+  Ride second_shot(const Sum& sum) const;
+  // What a host reads and copies to finish an all-reduce.
+  double finishing_cost(Algorithm algorithm, const Sum& sum) const;
   // The cost of an all-reduce with the meeting, or infinity if it does not fit; and after it.
-  double riding_cost(Algorithm algorithm, DType dtype, std::size_t count) const;
-  double piped_cost(Algorithm algorithm, DType dtype, std::size_t count) const;
+  double riding_cost(Algorithm algorithm, const Sum& sum) const;
+  double piped_cost(Algorithm algorithm, const Sum& sum) const;
+  Algorithm choose(const Sum& sum) const;
   // The first part of a meeting, which leaves the host's partial result with its leader.
   bool collect_partial(ActiveCall& active, const Reduction& reduction, const std::byte*& data,
                        std::size_t count);

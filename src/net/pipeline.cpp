@@ -6,11 +6,13 @@ namespace pgcore {
 
 namespace {
 
-constexpr std::size_t kLanes = 3;
-// A chunk moves about this much each way, unless its pieces would then be too short to send.
-constexpr std::size_t kChunkBytes = 4 << 20, kPieceUnit = 1 << 10;
-// A piece stays in the cache between its arrival and its use, and dwarfs a transfer's own cost.
-constexpr std::size_t kLongestPiece = 512 << 10;
+constexpr std::size_t kLanes = 2;
+// A chunk should stay in the cache from its arrival to its use, and yet outlast many latencies. It
+// grows so that its pieces are worth their messages, up to the longest.
+constexpr std::size_t kShortestChunk = 512 << 10, kLatenciesAChunk = 16, kLongestChunk = 4 << 20;
+constexpr std::size_t kShortestPiece = 64 << 10, kLongestPiece = 512 << 10, kPieceUnit = 1 << 10;
+// From here on, a transfer dwarfs the wait for its receiver's consent.
+constexpr std::size_t kLongPiece = 256 << 10;
 
 }  // namespace
 
@@ -19,6 +21,7 @@ Lane::Lane(Link& link, std::size_t bytes, std::size_t source_count)
       second(link, Channel::Second),
       sources(source_count),
       aborts_(link.transport().traits.aborts),
+      uncached_from_(link.uncached_from()),
       memory_(link.allocate(bytes)),
       bytes_(bytes) {}
 
@@ -41,18 +44,19 @@ const std::byte* Lane::sendable(const std::byte* data, std::size_t bytes) {
   return copy;
 }
 
-std::byte* Lane::landing(const Transfers& stage, std::byte* place, std::size_t bytes) {
-  return aborts_ || holds(place) ? place : landing_aside(stage, place, bytes);
-}
-
-std::byte* Lane::landing_aside(const Transfers& stage, std::byte* place, std::size_t bytes) {
-  std::byte* const aside = take(bytes);
-  if (bytes) copies_.push_back({&stage, place, aside, bytes});
-  return aside;
+const std::byte* Lane::receive(Transfers& stage, int rank, std::byte* place, std::size_t bytes,
+                               bool in_use) {
+  std::byte* landing = place;
+  if (bytes && (!place || in_use || !(aborts_ || holds(place)))) {
+    landing = take(bytes);
+    if (place) copies_.push_back({&stage, place, landing, bytes});
+  }
+  stage.receive(rank, landing, bytes);
+  return landing;
 }
 
 void Lane::copy_out(std::byte* to, const std::byte* from, std::size_t bytes) const {
-  if (to == from || bytes == 0 || call_->out.bytes() <= fast_cache_bytes(kMaxLocalRanks)) {
+  if (to == from || bytes == 0 || call_->out.bytes() < uncached_from_) {
     return copy_bytes(to, from, bytes);
   }
   copy_past_caches(to, from, bytes);
@@ -71,36 +75,59 @@ void Lane::end(Transfers& stage, const ActiveCall& active) {
   }
 }
 
-Pipeline::Pipeline(Link& link, const Topology& topology)
-    : link_(link), budget_(std::max(kChunkBytes, 4 * kPieceUnit * topology.size)) {
+Pipeline::Pipeline(Link& link, const Topology& topology, std::size_t message_cost)
+    : link_(link),
+      longest_chunk_(std::max(kLongestChunk, 4 * kPieceUnit * topology.size)),
+      chunk_(std::clamp(kLatenciesAChunk * message_cost, kShortestChunk, longest_chunk_)) {
   for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    lanes_.emplace_back(link, 5 * budget_ + kLine, topology.size);
+    lanes_.emplace_back(link, 5 * longest_chunk_ + kLine, topology.size);
   }
 }
 
 std::size_t Pipeline::piece(std::size_t transfers) const {
-  return std::min(kLongestPiece, round_down(budget_ / transfers, kPieceUnit));
+  const std::size_t eager = link_.transport().traits.eager;
+  std::size_t piece = std::clamp(chunk_ / transfers, kShortestPiece, kLongestPiece);
+  if (eager && piece < kLongPiece) piece = piece < 2 * eager ? eager : kLongPiece;
+  return round_down(std::min(piece, longest_chunk_ / (transfers + 1)), kPieceUnit);
 }
 
+bool Pipeline::are_short(std::size_t transfers, std::size_t bytes) const {
+  return bytes < kLongPiece && transfers * bytes <= longest_chunk_;
+}
+
+std::size_t Pipeline::transfers(std::size_t piece) const { return chunk_ / piece; }
+
+void Pipeline::run(const ActiveCall& active, std::size_t chunks, Step start, Step finish) {
+  overlap(active, chunks, start, [&](Lane& lane, std::size_t chunk) {
+    lane.end(lane.first, active);
+    finish(lane, chunk);
+  });
+}
+
+// One chunk's first stage is under way beside the second of the chunk before.
 void Pipeline::run(const ActiveCall& active, std::size_t chunks, Step start, Step middle,
                    Step finish) {
+  const auto open = [&](Lane& lane, std::size_t chunk) {
+    start(lane, chunk);
+    lane.end(lane.first, active);
+    middle(lane, chunk);
+  };
+  overlap(active, chunks, open, [&](Lane& lane, std::size_t chunk) {
+    lane.end(lane.second, active);
+    finish(lane, chunk);
+  });
+}
+
+// Each chunk is opened before the last is closed.
+void Pipeline::overlap(const ActiveCall& active, std::size_t chunks, Step open, Step close) {
   try {
-    for (std::size_t step = 0; step < chunks + 2; ++step) {
-      if (step < chunks) {
-        Lane& lane = lanes_[step % kLanes];
+    for (std::size_t chunk = 0; chunk <= chunks; ++chunk) {
+      if (chunk < chunks) {
+        Lane& lane = lanes_[chunk % kLanes];
         lane.begin(active.call);
-        start(lane, step);
+        open(lane, chunk);
       }
-      if (step >= 1 && step - 1 < chunks) {
-        Lane& lane = lanes_[(step - 1) % kLanes];
-        lane.end(lane.first, active);
-        middle(lane, step - 1);
-      }
-      if (step >= 2) {
-        Lane& lane = lanes_[(step - 2) % kLanes];
-        lane.end(lane.second, active);
-        finish(lane, step - 2);
-      }
+      if (chunk > 0) close(lanes_[(chunk - 1) % kLanes], chunk - 1);
     }
   } catch (const std::exception&) {
     fail_midway(active);

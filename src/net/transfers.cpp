@@ -5,8 +5,7 @@ namespace pgcore {
 std::size_t Transfers::first_part(std::size_t bytes) const {
   constexpr std::size_t kMostParts = 3;  // more cost as much as the round trip that they spare
   const std::size_t eager = link_.transport().traits.eager;
-  return bytes <= eager || bytes > kMostParts * eager ? bytes
-                                                      : ceil_div(bytes, ceil_div(bytes, eager));
+  return bytes > kMostParts * eager ? bytes : std::min(bytes, eager);
 }
 
 void Transfers::refuse(int rank, const char* why) {
@@ -24,9 +23,18 @@ void Transfers::send(int rank, const std::byte* data, std::size_t bytes) {
 void Transfers::receive(int rank, std::byte* data, std::size_t bytes) {
   for (std::size_t part; bytes; data += part, bytes -= part) {
     part = first_part(bytes);
-    if (link_.closed()) return refuse(rank, "the group is closed");
-    requests_.push_back(link_.transport().receive(rank, channel_, data, part));
+    receive_whole(rank, data, part);
   }
+}
+
+void Transfers::receive_whole(int rank, std::byte* data, std::size_t bytes) {
+  if (link_.closed()) return refuse(rank, "the group is closed");
+  requests_.push_back(link_.transport().receive(rank, channel_, data, bytes));
+}
+
+bool Transfers::ended() {
+  return std::all_of(requests_.rbegin(), requests_.rend(),
+                     [&](Request& request) { return link_.transport().ended(request); });
 }
 
 void Transfers::wait(const ActiveCall& active) {

@@ -15,7 +15,11 @@ class Transfers {
   std::size_t first_part(std::size_t bytes) const;
   void send(int rank, const std::byte* data, std::size_t bytes);
   void receive(int rank, std::byte* data, std::size_t bytes);
+  // Receives one part, of at most that length.
+  void receive_whole(int rank, std::byte* data, std::size_t bytes);
 
+  // Whether none is pending. Only wait() tells how they ended.
+  bool ended();
   // Breaks the group and throws if one fails, or at the deadline, which starts anew for each.
   void wait(const ActiveCall& active);
   // Fails those that are pending. The link is abandoned if the transport may still use their

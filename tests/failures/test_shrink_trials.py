@@ -176,7 +176,7 @@ def run(folder, seeds, hosts, at_once):
         with contextlib.ExitStack() as stack:
             return trial(start, seed, hosts)
 
-    preload = "pgutils" if hosts == 1 else "pgutils._bootstrap.meeting"
+    preload = "pgutils" if hosts == 1 else "pgutils._bootstrap.claims"
     with start_server(preload) as server, ThreadPoolExecutor(at_once) as threads:
         slow = sum(threads.map(one, seeds))
     print(f"{len(seeds)} trials; {slow} sound ranks were too slow for a short timeout")

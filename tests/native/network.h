@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "base/util.h"
@@ -42,7 +44,9 @@ class Network {
   // The sends that have been neither received nor aborted.
   std::size_t strays() const {
     std::size_t count = 0;
-    for (const Port& port : ports_) count += port.sends.size();
+    for (const Port& port : ports_) {
+      for (const auto& [key, queue] : port.queues) count += queue.sends.size();
+    }
     return count;
   }
 
@@ -66,37 +70,56 @@ class Network {
   };
   using Handle = std::shared_ptr<Transfer>;
 
+  // Transfers that can match each other.
+  struct Queue {
+    std::list<Handle> sends, receives;
+  };
+
   // The transfers towards one rank, under its lock.
   struct Port {
     std::mutex mutex;
-    std::list<Handle> sends, receives;
+    std::map<std::pair<Channel, int>, Queue> queues;
+    std::set<Queue*> changed;  // a poll looks at no other, so it costs no more in a large group
     std::minstd_rand random;
     Count count;
     std::atomic<Fate> fate{kSound};
   };
 
-  void match(Port& port) {
-    if (port.sends.empty() || port.fate != kSound) return;
+  Queue& change_queue(Port& port, const Transfer& transfer) const {
+    const bool from_any = traits_.any_peer && transfer.channel == Channel::Frames;
+    Queue& queue = port.queues[{transfer.channel, from_any ? Request::kAnyPeer : transfer.from}];
+    port.changed.insert(&queue);
+    return queue;
+  }
+
+  // True if nothing more can match until a transfer starts.
+  bool match(Queue& queue) {
     const double time = now();
-    std::vector<std::pair<int, Channel>> held_up;  // behind a send that has to wait
-    port.sends.remove_if([&](const Handle& send) {
-      const std::pair lane{send->from, send->channel};
-      if (std::count(held_up.begin(), held_up.end(), lane)) return false;
-      const auto receive = std::find_if(port.receives.begin(), port.receives.end(), [&](auto& r) {
-        return r->channel == send->channel && (r->from == send->from || r->from < 0);
-      });
-      if (receive == port.receives.end() || send->due > time || ports_[send->from].fate != kSound) {
-        held_up.push_back(lane);
+    std::vector<int> held_up;  // senders behind a send that has to wait
+    queue.sends.remove_if([&](const Handle& send) {
+      if (queue.receives.empty() || std::count(held_up.begin(), held_up.end(), send->from)) {
         return false;
       }
-      if (send->bytes > (*receive)->bytes) std::abort();
-      std::memcpy((*receive)->data, send->data, send->bytes);
-      (*receive)->from = send->from;
-      (*receive)->depth = send->depth;
-      (*receive)->done = send->done = true;
-      port.receives.erase(receive);
+      if (send->due > time || ports_[send->from].fate != kSound) {
+        held_up.push_back(send->from);
+        return false;
+      }
+      Transfer& receive = *queue.receives.front();
+      if (send->bytes > receive.bytes) std::abort();
+      std::memcpy(receive.data, send->data, send->bytes);
+      receive.from = send->from;
+      receive.depth = send->depth;
+      receive.done = send->done = true;
+      queue.receives.pop_front();
       return true;
     });
+    return queue.sends.empty() || queue.receives.empty();
+  }
+
+  void match(Port& port) {
+    for (auto at = port.changed.begin(); port.fate == kSound && at != port.changed.end();) {
+      at = match(**at) ? port.changed.erase(at) : std::next(at);
+    }
   }
 
   class End final : public Transport {
@@ -120,13 +143,13 @@ class Network {
       Port& port = port_of(request);
       const std::lock_guard lock(port.mutex);
       send.due = now() + network_.delay_ * (port.random() % 100) / 100;
-      port.sends.push_back(handle_of(request));
+      network_.change_queue(port, send).sends.push_back(handle_of(request));
     }
 
     void irecv(Request& request, Channel channel, std::byte* data, std::size_t bytes) override {
       const Handle& receive = start(request, {request.peer, channel, data, bytes});
       const std::lock_guard lock(port_of(request).mutex);
-      port_of(request).receives.push_back(receive);
+      network_.change_queue(port_of(request), *receive).receives.push_back(receive);
     }
 
     // Without a thread of the transport's, only a receiver's polls bring it anything.
@@ -156,7 +179,8 @@ class Network {
       if (handle_of(request)->channel != Channel::Frames) aborted_ = true;
       Port& port = port_of(request);
       const std::lock_guard lock(port.mutex);
-      (request.receives ? port.receives : port.sends).remove(handle_of(request));
+      Queue& queue = network_.change_queue(port, *handle_of(request));
+      (request.receives ? queue.receives : queue.sends).remove(handle_of(request));
       delete &handle_of(request);
       return true;
     }

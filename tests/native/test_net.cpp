@@ -1,4 +1,5 @@
-// The protocol between hosts, on a network in memory. The argument is the most hosts to count on.
+// The protocol between hosts, on a network in memory. With an argument, it runs the long cases, and
+// counts on up to that many hosts.
 #include <cmath>
 #include <numeric>
 
@@ -22,6 +23,12 @@ void close_all(const Groups& groups) {
   on_each(groups, [](Group& group) {
     if (group.topology().local_size() == 1) group.close("", nullptr);
   });
+}
+
+void close_drained(const Groups& groups, const Network& network) {
+  close_all(groups);
+  for (const auto& group : groups) CHECK(group->link().drained(), "a clean close left something");
+  CHECK(network.strays() == 0, "%zu sends were never received", network.strays());
 }
 
 // Floats whose sum depends on the order of adding.
@@ -79,6 +86,21 @@ void ragged_alltoall(Group& group, std::int64_t n) {
   CHECK(numbers_in(call.out) == expected, "%ld", n);
 }
 
+void alltoall_in_place(Group& group, std::int64_t n) {
+  const std::int64_t rank = group.topology().rank, size = group.topology().size;
+  Numbers numbers = ramp(n * size, rank * n * size), expected;
+  for (int other = 0; other < size; ++other) {
+    const Numbers got = ramp(n, (other * size + rank) * n);
+    expected.insert(expected.end(), got.begin(), got.end());
+  }
+  Call call;
+  prepare(call, Collective::AllToAll, numbers);
+  call.out = call.in;
+  call.keeper.offered = true;
+  group.run(call);
+  CHECK(numbers == expected, "%ld", n);
+}
+
 void every_collective(Group& group, std::int64_t n) {
   const std::int64_t rank = group.topology().rank, size = group.topology().size, root = size / 2;
   for (const Algorithm algorithm : {Algorithm::OneShot, Algorithm::TwoShot}) {
@@ -98,6 +120,7 @@ void every_collective(Group& group, std::int64_t n) {
   const Numbers gathered = run(group, Collective::Gather, mine, root);
   CHECK(rank != root || gathered == all, "%ld", n);
   ragged_alltoall(group, n);
+  alltoall_in_place(group, n);
 }
 
 // One rank makes a call that takes another way than the others', and the group goes on.
@@ -119,6 +142,44 @@ void results(const Hosts& hosts, Transport::Traits traits, std::size_t message_c
     if (traits.eager) every_collective(group, 9000);  // which goes in parts
     disagreements(group);
   });
+}
+
+// A call of middle size crosses directly. Ranks that make it still meet those that make another.
+void direct_crossings(int size, Transport::Traits traits) {
+  constexpr std::int64_t kPart = 3000;
+  Network network(size, traits, 2e-4);
+  const Groups groups = make_groups(one_rank_each(size), network, Memory::OneMapping, kUsual);
+  on_each(groups, [&](Group& group) { alltoall_in_place(group, kPart); });
+  for (int rank = 0; rank < size; ++rank) {
+    const Network::Count count = network.take_count(rank);
+    CHECK(count.transfers == size - 1u && count.depth == 1, "%lu transfers, %lu deep",
+          count.transfers, count.depth);
+  }
+  on_each(groups, [&](Group& group) {
+    const auto disagree = [&](int odd, std::int64_t its_part, std::int64_t others_part) {
+      const Numbers in((group.topology().rank == odd ? its_part : others_part) * size);
+      expect(ErrorKind::Mismatch, {odd}, [&] { run(group, Collective::AllToAll, in); });
+    };
+    for (const std::int64_t other : {kPart / 1000, kPart + 1, kPart * 10}) {
+      disagree(0, kPart, other);
+      disagree(2, other, kPart);
+    }
+    every_collective(group, kPart);
+  });
+  close_drained(groups, network);
+}
+
+// Short parts are gathered in as many steps as a meeting has, also where some are empty.
+void doubling() {
+  constexpr int kSize = 7, kSteps = 3;
+  Network network(kSize, kLikeMpi, 2e-4);
+  const Groups groups = make_groups(one_rank_each(kSize), network, Memory::OneMapping, kPipe);
+  on_each(groups, [](Group& group) { run(group, Collective::AllGather, Numbers(1000)); });
+  CHECK(network.take_count(0).transfers == 2 * kSteps, "a meeting, and the steps");
+  on_each(groups, [](Group& group) {
+    for (const std::int64_t n : {20, 2500}) every_collective(group, n);
+  });
+  close_drained(groups, network);
 }
 
 // The most that one host sends in a call, with the longest chain; and what all send together.
@@ -179,9 +240,7 @@ void growth(int hosts) {
   CHECK(near(broadcast.most.bytes, large) && near(broadcast.bytes, (n - 1) * large), "broadcast");
   CHECK(near(count(Collective::AllGather, large / n).most.bytes, (n - 1) * large / n), "allgather");
   CHECK(near(count(Collective::AllToAll, large).most.bytes, (n - 1) * large / n), "alltoall");
-  close_all(groups);
-  for (const auto& group : groups) CHECK(group->link().drained(), "a clean close left something");
-  CHECK(network.strays() == 0, "%zu sends were never received", network.strays());
+  close_drained(groups, network);
 }
 
 // A rank is lost amid large calls. The others name it, and free their buffers at once.
@@ -252,16 +311,20 @@ extern "C" const char* __tsan_default_suppressions() {
 
 int main(int argc, char** argv) {
   if (argc > 1) {
-    for (int hosts = 32; hosts <= std::atoi(argv[1]); hosts *= 2) growth(hosts);
+    results({0, 1, 2, 3}, kLikeGloo, kRide);
+    results({0, 0, 1, 1}, kLikeMpi, kPipe);
+    results({0, 1, 0, 2, 1}, kLikeGloo, kPipe);
+    direct_crossings(4, kLikeGloo);
+    for (int hosts = 16; hosts <= std::atoi(argv[1]); hosts *= 2) growth(hosts);
     growth(100);
     return 0;
   }
   results({0, 1, 2}, kLikeMpi, kPipe);
-  results({0, 1, 2, 3}, kLikeGloo, kRide);
-  results({0, 1, 0, 2, 1}, kLikeGloo, kPipe);
-  results({0, 0, 1, 1}, kLikeMpi, kPipe);
+  results({0, 1, 0}, kLikeGloo, kPipe);
   results({0, 1, 0, 2, 1}, kLikeMpi, kRide);
-  for (int hosts : {2, 5, 16}) growth(hosts);
+  direct_crossings(5, kLikeMpi);
+  doubling();
+  for (int hosts : {2, 5}) growth(hosts);
   for (const Transport::Traits& traits : {kLikeMpi, kLikeGloo}) goodbyes(traits);
   the_cause_comes_before_the_goodbye();
   lost_peer(kLikeGloo, false);

@@ -72,7 +72,7 @@ def open_store(address: Any, rank: int, size: int, timeout: float) -> Any:
 
 
 def _claim(arbiter: StoreArbiter, me: list[Any], rank: int, size: int, timeout: float) -> Any:
-    """What this process makes of a meeting: everyone's claims, or why there is no group."""
+    """What this process makes of an attempt: everyone's claims, or why there is no group."""
     first, its_size = json.loads(arbiter.put("size", json.dumps([me[1], size]).encode()))
     if its_size != size:
         return {"conflict": f"{first} says that size is {its_size}, and {me[1]} that it is {size}"}
@@ -97,7 +97,7 @@ def meet(
 ) -> tuple[C10dBackend, int]:
     """The backend of the processes that have met under that name, and a number for their job.
 
-    A name's meetings are numbered. Each ends in one verdict, and a process goes to the first that
+    A name's attempts are numbered. Each ends in one verdict, and a process goes to the first that
     has none. So one that failed can be tried again, and so can one whose groups are closed.
     """
     me = [core.this_process(), f"pid {os.getpid()} on {socket.gethostname()}"]
