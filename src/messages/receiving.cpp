@@ -131,7 +131,11 @@ bool Mailbox::consume(int source, const std::byte* record, std::size_t bytes) {
   if (bytes > message->bytes - message->moved) {
     fail(ErrorKind::Backend, "rank ", source, " sent a message longer than it announced");
   }
-  if (message->bytes > kRingBytes && message->bytes >= fast_cache_bytes(topology_.local_size())) {
+  const auto uncached_from = [&] {
+    return topology_.is_local(source) ? fast_cache_bytes(topology_.local_size())
+                                      : health_.wire().uncached_from();
+  };
+  if (message->bytes > kRingBytes && message->bytes >= uncached_from()) {
     copy_past_caches(message->flat + message->moved, record, bytes);
   } else {
     copy_bytes(message->flat + message->moved, record, bytes);

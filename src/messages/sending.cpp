@@ -7,8 +7,7 @@ namespace pgcore {
 
 namespace {
 constexpr std::size_t kWireRecord = 1 << 20;
-// Lending takes two more frames, and makes the send wait for its receiver's host.
-constexpr std::size_t kLendFrom = 128 << 10, kLentRecord = 4 << 20;
+constexpr std::size_t kLentRecord = 4 << 20;
 }  // namespace
 
 void Mailbox::send(Message& message) {
@@ -62,7 +61,8 @@ bool Mailbox::push(Message& message) {
       if (message.moved + body_bytes == message.bytes) {
         writer.expect(std::min(head_bytes + message.bytes, ring::kLongest - ring::kWord));
       }
-    } else if (body_bytes > kLendFrom && message.keeper && message.flat == message.buffer.data) {
+    } else if (body_bytes > health_.wire().longest_post() && message.keeper &&
+               message.flat == message.buffer.data) {
       body_bytes = std::min(body_bytes - 1, kLentRecord);
       message.lent = true;
       if (!health_.wire().lend(peer, head, head_bytes, body, body_bytes)) break;
