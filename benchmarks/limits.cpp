@@ -1,5 +1,6 @@
 // What the hardware allows a collective: `limits CPU...` prints JSON with a cache line's round trip
-// from the first CPU to each other one, and the rate at which the first 1, 2, 4, ... CPUs copy.
+// from the first CPU to each other one, the time in which the second reads what the first has just
+// written, and the rate at which the first 1, 2, 4, ... CPUs copy.
 #include <sched.h>
 
 #include <algorithm>
@@ -62,6 +63,29 @@ double round_trip_ns(int first, int second) {
   return seconds / kTrips * 1e9;
 }
 
+// Through one place after another, which the prefetcher does best with.
+double handover_us(int first, int second, std::size_t bytes) {
+  constexpr int kPlaces = 8, kTurns = 64;
+  alignas(128) static std::atomic<std::size_t> turn;
+  turn = 0;
+  std::vector<char> places(kPlaces * bytes), own[2];
+  std::vector<double> reads;
+  median_seconds({first, second}, [&](std::size_t thread) {
+    own[thread].resize(bytes, 1);
+    for (int step = 0; step < kTurns; ++step) {
+      char *const place = &places[step % kPlaces * bytes], *const mine = own[thread].data();
+      while (turn.load(std::memory_order_acquire) != thread) {
+      }
+      const auto start = Clock::now();
+      std::memcpy(thread ? mine : place, thread ? place : mine, bytes);
+      if (thread) reads.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+      turn.store(1 - thread, std::memory_order_release);
+    }
+  });
+  std::sort(reads.begin(), reads.end());
+  return reads[reads.size() / 2] * 1e6;
+}
+
 // Counts bytes read plus bytes written.
 double copy_gbs(const std::vector<int>& cpus) {
   const std::size_t bytes = (std::size_t{1} << 29) / cpus.size();  // together, past any cache
@@ -82,7 +106,12 @@ int main(int argc, char** argv) {
   for (std::size_t i = 1; i < cpus.size(); ++i) {
     std::printf("%s%.1f", i > 1 ? ", " : "", round_trip_ns(cpus[0], cpus[i]));
   }
-  std::printf("], \"copy_gbs\": {");
+  std::printf("], \"handover_us\": {");
+  for (std::size_t bytes = 4 << 10; cpus.size() > 1 && bytes <= 64 << 10; bytes *= 16) {
+    std::printf("%s\"%zu\": %.2f", bytes > 4 << 10 ? ", " : "", bytes,
+                handover_us(cpus[0], cpus[1], bytes));
+  }
+  std::printf("}, \"copy_gbs\": {");
   for (std::size_t n = 1; n <= cpus.size(); n *= 2) {
     std::printf("%s\"%zu\": %.1f", n > 1 ? ", " : "", n, copy_gbs({&cpus[0], &cpus[0] + n}));
   }

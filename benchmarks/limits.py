@@ -71,6 +71,8 @@ def rows(found: dict[str, Any]) -> list[list[str]]:
     if trips := found["round_trip_ns"]:
         spread = f"{statistics.median(trips):.0f} ns ({min(trips):.0f} to {max(trips):.0f})"
         lines.append(["A cache line's round trip between two cores", spread])
+    for size, time in found.get("handover_us", {}).items():
+        lines.append([f"Reading {int(size) >> 10} KiB that another core has written", f"{time} µs"])
     for cores, rate in found["copy_gbs"].items():
         lines.append([f"A copy on {cores} of the cores, reads plus writes", f"{rate} GB/s"])
     if "gpu" in found:

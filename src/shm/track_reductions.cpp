@@ -8,6 +8,21 @@ namespace {
 // A result is copied to the peers' cells in blocks that are still in the first-level cache.
 constexpr std::size_t kBlock = 8 << 10;
 
+// The chunk of a strip that a two-shot has come to, with one piece for each rank.
+struct Chunk {
+  Strip strip;
+  std::size_t piece;
+  int ranks;
+
+  bool exists() const { return strip.begin < strip.end; }
+  std::size_t start(int rank) const { return std::min(strip.begin + rank * piece, strip.end); }
+  std::size_t length(int rank) const { return start(rank + 1) - start(rank); }
+  Chunk next() const { return {{start(ranks), strip.end}, piece, ranks}; }
+  void offer(std::byte* cell, const std::byte* in, int rank) const {
+    copy_bytes(cell, in + start(rank), length(rank));
+  }
+};
+
 }  // namespace
 
 // Each rank posts all its data, and reduces everyone's.
@@ -36,26 +51,19 @@ void Track::twoshot(const ActiveCall& active, Strip strip, const Reduction& redu
   const std::byte* sources[kMaxLocalRanks];
   alignas(kLine) std::byte unwanted[kBlock];  // the result, on a rank with no `out`
   const int shift = __builtin_ctz(itemsize(reduction.dtype));
-  const std::size_t piece = even_piece(strip.bytes(), piece_);
-  choose_bank(piece);
-  std::size_t at = strip.begin;
-  // Adding the number of ranks to `rank` gives its piece of the next chunk.
-  const auto start = [&](int rank) { return std::min(at + rank * piece, strip.end); };
-  const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
-  const auto offer = [&](int rank, int piece_of) {
-    copy_bytes(cell(rank), in + start(piece_of), length(piece_of));
-  };
+  Chunk chunk{strip, even_piece(strip.bytes(), piece_), size_};
+  choose_bank(chunk.piece);
   const auto wants_result = [&](int rank) { return rounds_.incoming_bytes(rank) == 0; };
-  for_each_peer([&](int rank) { offer(rank, rank); });
-  for (; at < strip.end; at += piece * size_) {
+  for_each_peer([&](int rank) { chunk.offer(cell(rank), in, rank); });
+  for (; chunk.exists(); chunk = chunk.next()) {
     meet(active, !out);  // a length of 1 says that this rank wants no result
     swap_cells();
-    const std::size_t most = size_ <= 2 && out ? piece : kBlock;
-    for (std::size_t done = 0; done < length(me_); done += most) {
-      const std::size_t block = window(length(me_), done, most);
-      std::byte* const result = out ? out + start(me_) + done : unwanted;
+    const std::size_t most = size_ <= 2 && out ? chunk.piece : kBlock;
+    for (std::size_t done = 0; done < chunk.length(me_); done += most) {
+      const std::size_t block = window(chunk.length(me_), done, most);
+      std::byte* const result = out ? out + chunk.start(me_) + done : unwanted;
       for_each_peer([&](int rank) { sources[rank] = cell(rank) + done; });
-      sources[me_] = in + start(me_) + done;
+      sources[me_] = in + chunk.start(me_) + done;
       if (size_ == 2) {
         std::byte* const answer = wants_result(1 - me_) ? cell(1 - me_) + done : nullptr;
         reduce(reduction, sources, size_, block >> shift, result, answer);
@@ -69,11 +77,11 @@ void Track::twoshot(const ActiveCall& active, Strip strip, const Reduction& redu
     meet(active, 0);
     swap_cells();
     for_each_peer([&](int rank) {
-      if (!out) return offer(rank, rank + size_);
-      std::byte *const to = out + start(rank), *const via = cell(rank);
-      const std::size_t next = length(rank + size_);
-      empty_and_refill(to, via, in + start(rank + size_), next);
-      copy_from_afar(to + next, via + next, length(rank) - next);
+      if (!out) return chunk.next().offer(cell(rank), in, rank);
+      std::byte *const to = out + chunk.start(rank), *const via = cell(rank);
+      const std::size_t next = chunk.next().length(rank);
+      empty_and_refill(to, via, in + chunk.next().start(rank), next);
+      copy_from_afar(to + next, via + next, chunk.length(rank) - next);
     });
   }
 }
@@ -83,31 +91,25 @@ void Track::twoshot(const ActiveCall& active, Strip strip, const Reduction& redu
 void Track::twoshot_by_slots(const ActiveCall& active, Strip strip, const Reduction& reduction,
                              const std::byte* in, std::byte* out) {
   const std::byte* sources[kMaxLocalRanks];
-  const std::size_t piece = even_piece(strip.bytes(), piece_);
-  choose_bank(piece);
-  std::size_t at = strip.begin;
-  const auto start = [&](int rank) { return std::min(at + rank * piece, strip.end); };
-  const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
-  const auto offer = [&](int rank, int piece_of) {
-    copy_bytes(cell(rank), in + start(piece_of), length(piece_of));
-  };
-  for_each_peer([&](int rank) { offer(rank, rank); });
+  Chunk chunk{strip, even_piece(strip.bytes(), piece_), size_};
+  choose_bank(chunk.piece);
+  for_each_peer([&](int rank) { chunk.offer(cell(rank), in, rank); });
   meet(active, !out);
   swap_cells();
   bool wanted = false;
   for_each_peer([&](int rank) { wanted |= rounds_.incoming_bytes(rank) == 0; });
-  for (; at < strip.end; at += piece * size_) {
+  for (; chunk.exists(); chunk = chunk.next()) {
     for_each_peer([&](int rank) { sources[rank] = cell(rank); });
-    sources[me_] = in + start(me_);
+    sources[me_] = in + chunk.start(me_);
     std::byte* const shown = rounds_.outgoing_bulk();
-    reduce(reduction, sources, size_, length(me_) / itemsize(reduction.dtype),
-           out ? out + start(me_) : shown, out && wanted ? shown : nullptr);
-    for_each_peer([&](int rank) { offer(rank, rank + size_); });
+    reduce(reduction, sources, size_, chunk.length(me_) / itemsize(reduction.dtype),
+           out ? out + chunk.start(me_) : shown, out && wanted ? shown : nullptr);
+    for_each_peer([&](int rank) { chunk.next().offer(cell(rank), in, rank); });
     meet(active, 0);
-    if (start(size_) < strip.end) swap_cells();
+    if (chunk.next().exists()) swap_cells();
     if (!out) continue;
     for_each_peer([&](int rank) {
-      copy_from_afar(out + start(rank), rounds_.incoming_bulk(rank), length(rank));
+      copy_from_afar(out + chunk.start(rank), rounds_.incoming_bulk(rank), chunk.length(rank));
     });
   }
 }
