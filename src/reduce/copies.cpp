@@ -25,8 +25,9 @@ void copy_long_from_afar(std::byte* to, const std::byte* from, std::size_t bytes
   best.refill[false](to, const_cast<std::byte*>(from), nullptr, bytes, kPagesAtOnce);
 }
 
-void empty_and_refill(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes) {
-  if (kPagesAtOnce > 1) return best.refill[false](to, via, from, bytes, kPagesAtOnce);
+void empty_and_refill(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes,
+                      bool cached) {
+  if (kPagesAtOnce > 1 && !cached) return best.refill[false](to, via, from, bytes, kPagesAtOnce);
   for (std::size_t at = 0; at < bytes; at += kShortCopy) {
     std::memcpy(to + at, via + at, window(bytes, at, kShortCopy));
     std::memcpy(via + at, from + at, window(bytes, at, kShortCopy));

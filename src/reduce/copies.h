@@ -14,8 +14,9 @@ inline void copy_from_afar(std::byte* to, const std::byte* from, std::size_t byt
 }
 
 // Copies `via` to `to`, and then `from` to `via`, in steps so short that their cache misses
-// overlap.
-void empty_and_refill(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes);
+// overlap. `cached` says that `to` and `from` are likely to be in this core's cache.
+void empty_and_refill(std::byte* to, std::byte* via, const std::byte* from, std::size_t bytes,
+                      bool cached);
 
 // These write `to` past the caches, which saves reading its lines, and suits a result too large for
 // them.

@@ -90,7 +90,8 @@ class Track {
   // In how many places a call should be staged in turn, if it touches that much of each.
   std::size_t places_for(std::size_t bytes) const {
     constexpr std::size_t kLeastToGain = 32 << 10;
-    return bytes < kLeastToGain ? 1 : std::max<std::size_t>(ceil_div(prefetch_memory_, bytes), 1);
+    if (bytes < kLeastToGain || bytes >= kSlotBytes) return 1;  // more would crowd the cache
+    return std::max<std::size_t>(ceil_div(prefetch_memory_, bytes), 1);
   }
   // Begins a call that puts at most `piece` bytes in a cell.
   void choose_bank(std::size_t piece) {

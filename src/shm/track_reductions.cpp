@@ -80,7 +80,7 @@ void Track::twoshot(const ActiveCall& active, Strip strip, const Reduction& redu
       if (!out) return chunk.next().offer(cell(rank), in, rank);
       std::byte *const to = out + chunk.start(rank), *const via = cell(rank);
       const std::size_t next = chunk.next().length(rank);
-      empty_and_refill(to, via, in + chunk.next().start(rank), next);
+      empty_and_refill(to, via, in + chunk.next().start(rank), next, strip.bytes() < cache_bytes_);
       copy_from_afar(to + next, via + next, chunk.length(rank) - next);
     });
   }
