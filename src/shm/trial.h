@@ -35,8 +35,9 @@ class Trial {
   // `slowest` has, for each way, the greatest cost of any rank.
   void conclude(const Costs& slowest) {
     best_ = 0;
+    const float clear_gain = medium_ ? kMediumClearGain : kClearGain;
     for (int way = 1; way < ways_; ++way) {
-      if (slowest[way] < slowest[best_] * (best_ == 0 ? kClearGain : 1)) best_ = way;
+      if (slowest[way] < slowest[best_] * (best_ == 0 ? clear_gain : 1)) best_ = way;
     }
     costs_.fill(kUnknown);
     if (medium_ && calls_each_ == kCallsEach) {
@@ -59,7 +60,8 @@ class Trial {
   static constexpr std::uint64_t kFirstPause = 64, kLongestPause = 4096;
   static constexpr float kMostOverhead = 0.02f;
   // The others leave a rank's input in its peers' caches, which slows the caller's next write.
-  static constexpr float kClearGain = 0.95f;
+  // They also need an opening round, which is not timed, and is much of a medium call.
+  static constexpr float kClearGain = 0.95f, kMediumClearGain = 0.85f;
   static constexpr float kLeast = std::numeric_limits<float>::min();  // a coarse clock may give 0
   static constexpr float kUnknown = std::numeric_limits<float>::infinity();
 
