@@ -20,6 +20,11 @@ cdef extern from "group/coalesced_call.h" namespace "pgcore" nogil:
     ) except +set_python_error
     void end_coalesced(NativeCoalesced&, Call&) except +set_python_error
 
+cdef extern from "coalesced.h" namespace "pgcore::python":
+    void add_known_tensors(
+        NativeCoalesced&, list, Py_ssize_t& index, ReduceOp, object, object
+    ) except +set_python_error
+
 cdef extern from "blocking.h" namespace "pgcore::python":
     int run_holding_all(NativeGroup&, Call&, Holds&, list owners) except -1
 
@@ -38,20 +43,24 @@ cdef class Coalesced:
 
     cdef int describe_all(self, Group group, list buffers, ReduceOp op) except -1:
         cdef View view
-        cdef Py_ssize_t index
+        cdef Py_ssize_t index = 0
         cdef list owners = buffers[:]
         self.owners = owners
         begin_coalesced(self.native, len(owners), group.native.topology(), ALONE_ON_DEVICE)
         try:
-            for index in range(len(owners)):
-                if index + 2 < len(owners) and is_plain_tensor(owners[index + 2]):
-                    tensor_fields.prefetch(owners[index + 2])
+            while index < len(owners):
                 x = owners[index]
+                if is_plain_tensor(x):
+                    add_known_tensors(self.native, owners, index, op, tensor_type, parameter_type)
+                    if index == len(owners):
+                        break
+                    x = owners[index]
                 view.kind, view.device = Kind.Absent, kHost
                 owner = describe(x, &view)
                 if owner is not x:
                     owners[index] = owner
                 self.native.add(view, op)
+                index += 1
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"buffers[{index}]: {error}") from None

@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "call/rules.h"
-#include "call/signature.h"
 
 namespace pgcore {
 
@@ -37,36 +36,9 @@ void Coalesced::begin(std::size_t count, std::size_t alone_on_host, std::size_t 
   alone_on_device_ = alone_on_device;
 }
 
-void Coalesced::add(const View& buffer, ReduceOp op) {
-  if (!buffer.present() || buffer.kind == Kind::Value) {
-    fail(ErrorKind::Type, "it is ", buffer.present() ? "a number or a list" : "None",
-         ", which cannot be reduced in place: pass a tensor or an array");
-  }
-  if (!(dtypes_ >> int(buffer.dtype) & 1)) add_dtype(buffer.dtype, op);
-
-  // A scalar meets a vector of one, as in any call. No memory holds 2^48 elements.
-  const std::uint64_t length = buffer.ndim ? buffer.shape[0] : 1;
-  digest_ = mix(digest_, length << 16 | std::max(buffer.ndim, 1) << 8 | buffer.on_device() << 7 |
-                             int(buffer.dtype));
-  std::size_t bytes = itemsize(buffer.dtype);
-  bool usual = buffer.writable;
-  for (int d = buffer.ndim; d--;) {
-    if (d > 0) digest_ = mix(digest_, lengths_.emplace_back(buffer.shape[d]));
-    usual &= buffer.strides[d] == std::int64_t(bytes);
-    bytes *= buffer.shape[d];
-  }
-  if (buffer.ndim > 1) lengths_.push_back(length);
-
-  Part& part = parts_.emplace_back(buffer, bytes);
-  if (!usual) add_unusual(buffer);
-  on_device_ += buffer.on_device();
-  if (bytes >= (buffer.on_device() ? alone_on_device_ : alone_on_host_)) {
-    part.way = Way::Copied;
-    alone_.push_back(&part);
-  } else if (!buffer.on_device()) {
-    std::size_t& packed = packs_[int(buffer.dtype)].bytes;
-    part.place = std::exchange(packed, packed + bytes);
-  }
+void Coalesced::reject(const View& buffer) {
+  fail(ErrorKind::Type, "it is ", buffer.present() ? "a number or a list" : "None",
+       ", which cannot be reduced in place: pass a tensor or an array");
 }
 
 void Coalesced::add_dtype(DType dtype, ReduceOp op) {

@@ -3,8 +3,10 @@
 
 #include <array>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "call/signature.h"
 #include "call/view.h"
 
 namespace pgcore {
@@ -81,6 +83,7 @@ class Coalesced {
   void for_each_dtype(F visit) const {
     for (std::uint64_t left = dtypes_; left; left &= left - 1) visit(DType(__builtin_ctzll(left)));
   }
+  [[noreturn]] static void reject(const View& buffer);
   void add_dtype(DType dtype, ReduceOp op);
   void add_unusual(const View& buffer);
   void choose_in_place();
@@ -94,5 +97,34 @@ class Coalesced {
   std::size_t alone_on_host_ = 0, alone_on_device_ = 0, on_device_ = 0, packed_bytes_ = 0;
   std::uint64_t digest_ = 0;
 };
+
+[[gnu::always_inline]] inline void Coalesced::add(const View& buffer, ReduceOp op) {
+  if (!buffer.present() || buffer.kind == Kind::Value) reject(buffer);
+  if (!(dtypes_ >> int(buffer.dtype) & 1)) add_dtype(buffer.dtype, op);
+
+  // A scalar meets a vector of one, as in any call. No memory holds 2^48 elements.
+  const std::uint64_t length = buffer.ndim ? buffer.shape[0] : 1;
+  digest_ = mix(digest_, length << 16 | std::max(buffer.ndim, 1) << 8 | buffer.on_device() << 7 |
+                             int(buffer.dtype));
+  std::size_t bytes = itemsize(buffer.dtype);
+  bool usual = buffer.writable;
+  for (int d = buffer.ndim; d--;) {
+    if (d > 0) digest_ = mix(digest_, lengths_.emplace_back(buffer.shape[d]));
+    usual &= buffer.strides[d] == std::int64_t(bytes);
+    bytes *= buffer.shape[d];
+  }
+  if (buffer.ndim > 1) lengths_.push_back(length);
+
+  Part& part = parts_.emplace_back(buffer, bytes);
+  if (!usual) add_unusual(buffer);
+  on_device_ += buffer.on_device();
+  if (bytes >= (buffer.on_device() ? alone_on_device_ : alone_on_host_)) {
+    part.way = Way::Copied;
+    alone_.push_back(&part);
+  } else if (!buffer.on_device()) {
+    std::size_t& packed = packs_[int(buffer.dtype)].bytes;
+    part.place = std::exchange(packed, packed + bytes);
+  }
+}
 
 }  // namespace pgcore

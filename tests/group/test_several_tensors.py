@@ -85,6 +85,7 @@ def ranks_agree_on_each_buffer(group):
         (x, TypeError, "a list"),
         ({x}, TypeError, "a list"),
         ([x, None], TypeError, r"buffers\[1\].*None"),
+        ([x, x, x, x.expand(2, 2)], ValueError, r"buffers\[3\].*share memory"),
         ([x, 1], TypeError, "a number"),
         ([x, b"a"], ValueError, "read-only"),
         ([x.expand(2, 2)], ValueError, "share memory"),

@@ -15,7 +15,6 @@ cdef extern from "buffers/fields.h" namespace "pgcore::libtorch":
     cdef cppclass Fields:
         void forget()
         bint found()
-        void prefetch(object tensor)
 
     Fields tensor_fields "pgcore::libtorch::g_fields"
 

@@ -60,13 +60,10 @@ class Fields {
     return true;
   }
 
-  // For a loop over many: a tensor's fields lie three pointers away, in lines that are seldom near.
-  void prefetch(PyObject* tensor) const {
-    const Tensor* const next = found() ? implementation_of(tensor) : nullptr;
-    if (!next) return;
-    __builtin_prefetch(&tail_of(*next).ndim);
-    __builtin_prefetch(&tail_of(*next).traits);
-    __builtin_prefetch(reinterpret_cast<std::byte*>(next->storage) + offsetof(Storage, data));
+  void prefetch(const Tensor& tensor) const {
+    __builtin_prefetch(&tensor.storage);
+    __builtin_prefetch(&tail_of(tensor).ndim);
+    __builtin_prefetch(&tail_of(tensor).traits);
   }
 
   // `view` is what libtorch says of a tensor that can be sent.
