@@ -203,6 +203,7 @@ cdef extern from "group/group.h" namespace "pgcore" nogil:
         int64_t tag
         View buffer
         cbool wants_object "object"
+        size_t batch_bytes
         cbool parcel, keeps_parcel
         void* waiting_stream
         void* stream

@@ -65,7 +65,7 @@ cdef object received(Group group, NativeMessage* message, object out, Delivery d
 
 cdef object receive_message(
     Group group, object out, bint pickled, object src, int64_t tag, bint async_op,
-    double timeout=-1
+    double timeout=-1, size_t batch_bytes=0
 ):
     cdef NativeMessage local
     cdef Work work = new_message_work(group, True) if async_op else None
@@ -73,6 +73,7 @@ cdef object receive_message(
     message.peer = to_source(src)
     message.tag = tag
     message.wants_object = pickled
+    message.batch_bytes = batch_bytes
     message.keeps_parcel = True
     message.timeout = timeout
     message.interrupt = check_signals

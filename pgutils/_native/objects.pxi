@@ -42,7 +42,7 @@ cdef list receive_parts(Group group, Delivery delivery, int src, bint async_op, 
     timeout = max(timeout, group.native.timeout())  # a short one was to poll for the envelope
     delivery.make_room()
     return [
-        receive_message(group, part, False, src, delivery.tag, async_op, timeout)
+        receive_message(group, part, False, src, delivery.tag, async_op, timeout, delivery.on_host)
         for part in delivery.parts if len(part)
     ]
 

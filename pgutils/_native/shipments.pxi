@@ -211,19 +211,19 @@ cdef class Delivery:
 
     cdef object pickled
     cdef list manifest, parts
+    cdef size_t on_host  # the bytes of the parts that come from host memory
     cdef int64_t tag
 
     cdef int make_room(self) except -1:
         """Allocates the parts: those from a GPU on the current one, or with none, on the host."""
         cdef View view
-        cdef size_t on_host = 0
         self.parts = []
         for dtype, shape, on_device in self.manifest:
             if dtype is None:
-                on_host += shape[0]
+                self.on_host += shape[0]
             elif not on_device:
-                on_host += prod(shape) * itemsize(<DType><int>dtype)
-        expect_allocations(on_host)
+                self.on_host += prod(shape) * itemsize(<DType><int>dtype)
+        expect_allocations(self.on_host)
         for dtype, shape, on_device in self.manifest:
             if dtype is not None and torch is None:
                 load_torch()

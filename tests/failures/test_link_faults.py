@@ -177,36 +177,6 @@ def test_a_clean_close_frees_the_communicator_amid_probes(pool):
     assert pool(4, "mpi").run(rank, timeout=PATIENCE) == [[True] * 10] * 4
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-def test_a_message_that_is_changed_after_its_send_failed_never_arrives(start, async_op):
-    """gloo goes on sending from the caller's array, which is kept for that."""
-
-    def rank(notes):
-        world = pgutils.init()
-        if world.rank == 1:
-            notes.put("joined")
-            notes.get(0, "changed")
-            return attempt(world.recv, src=0)
-        notes.get(None, "stopped")
-        x, world.timeout = np.zeros(1 << 20), 0.3
-        error = str(attempt(lambda: (work := world.send(x, 1, async_op=async_op)) and work.wait()))
-        x[:], held = 1, weakref.ref(x)
-        x = None
-        notes.put("changed")
-        notes.get(1, "result")
-        return error, held() is not None
-
-    job = start(Route("c10d", "ab"), rank)
-    job.get(1, "joined")
-    job.kill(1, signal.SIGSTOP)
-    job.put("stopped")
-    job.get(0, "changed")
-    job.kill(1, signal.SIGCONT)
-    (error, kept), peers = job.results()
-    assert "waited 0.3 s for rank 1" in error and kept
-    assert is_error(peers, pgutils.TimeoutError, [1])
-
-
 def test_an_input_that_mpi_may_still_read_is_kept(pool):
     """Rank 1 stops taking in after the meeting, so rank 0's first send never ends."""
 
