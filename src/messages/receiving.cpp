@@ -135,7 +135,8 @@ bool Mailbox::consume(int source, const std::byte* record, std::size_t bytes) {
     return topology_.is_local(source) ? fast_cache_bytes(topology_.local_size())
                                       : health_.wire().uncached_from();
   };
-  if (message->bytes > kRingBytes && message->bytes >= uncached_from()) {
+  if (message->bytes > kRingBytes &&
+      std::max(message->bytes, message->batch_bytes) >= uncached_from()) {
     copy_past_caches(message->flat + message->moved, record, bytes);
   } else {
     copy_bytes(message->flat + message->moved, record, bytes);
