@@ -9,6 +9,8 @@ namespace {
 constexpr double kSurveySeconds = 1, kGoodbyeSeconds = 5;
 // For the surveys of a long wait: how long each takes, and the bounds of the pause between two.
 constexpr double kWatchSeconds = 0.4, kLongestPause = 10, kPingsPerSecond = 200;
+// Ranks that cannot keep up with the pings would never get to their calls.
+constexpr double kPingsPerSecondIfSwamped = 2;
 
 }  // namespace
 
@@ -126,10 +128,14 @@ std::vector<int> Link::late(std::uint64_t call) {
   if (watch_.call != call) watch_ = {call, time, time, 0, {}};
   const double since_asked = time - watch_.asked_at;
   if (watch_.survey && since_asked >= kWatchSeconds) {
+    const auto silent = [&](int rank) { return is_silent(rank, watch_.survey); };
+    const std::size_t silent_ranks = std::count_if(remote_.begin(), remote_.end(), silent);
+    swamped_ = 2 * silent_ranks > remote_.size();
     watch_.late = behind(std::exchange(watch_.survey, 0), call);
   }
-  const double pause = std::max({kWatchSeconds, std::min((time - watch_.since) / 4, kLongestPause),
-                                 double(remote_.size()) / kPingsPerSecond});
+  const double rate = swamped_ ? kPingsPerSecondIfSwamped : kPingsPerSecond;
+  const double pause = std::max(
+      {kWatchSeconds, std::min((time - watch_.since) / 4, kLongestPause), remote_.size() / rate});
   if (!watch_.survey && since_asked >= pause) {
     watch_.survey = ask();
     watch_.asked_at = time;

@@ -22,13 +22,7 @@ void NetRoute::allgatherv(ActiveCall& active, const std::byte* in, std::byte* ou
   if (!fits(topology_.widest * wrapped, wrapped) ||
       ride.cost > costs_.piped(1, others, others * longest)) {
     if (topology_.widest > 1) return pipe_allgather(active, in, out, parts);
-    const auto give = [&](int) { return Span{in, parts.bytes(me)}; };
-    if (!doubles(longest)) return pipe_pairs(active, give, out, parts, longest, false);
-    meet(active, 0);
-    return pipeline_.run(
-        active, 1,
-        [&](Lane& lane, std::size_t) { gather_by_doubling(active, lane, in, out, parts); },
-        kNothing);
+    return pipe_allgather_alone(active, in, out, parts);
   }
   meeting_.packets.clear();
   if (parts.bytes(me)) meeting_.packets.push_back({me, Packet::kEveryone, in, parts.bytes(me)});
@@ -37,6 +31,19 @@ void NetRoute::allgatherv(ActiveCall& active, const std::byte* in, std::byte* ou
   for (const Packet& packet : meeting_.packets) {
     if (out) copy_bytes(out + parts.start(packet.from), packet.data, packet.bytes);
   }
+}
+
+// Every host has one rank.
+void NetRoute::pipe_allgather_alone(ActiveCall& active, const std::byte* in, std::byte* out,
+                                    Parts parts) {
+  const std::size_t longest = parts.longest(topology_.size);
+  const auto give = [&](int) { return Span{in, parts.bytes(topology_.rank)}; };
+  if (!doubles(longest)) return pipe_pairs(active, give, out, parts, longest, /*in_place=*/false);
+  const auto gather = [&](Lane& lane, std::size_t) {
+    gather_by_doubling(active, lane, in, out, parts);
+  };
+  meet(active, 0);
+  pipeline_.run(active, 1, gather, kNothing);
 }
 
 bool NetRoute::doubles(std::size_t longest) const {

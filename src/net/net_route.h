@@ -71,6 +71,7 @@ class NetRoute final : public Route {
   void pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte* out, std::size_t bytes,
                       int root);
   void pipe_allgather(ActiveCall& active, const std::byte* in, std::byte* out, Parts parts);
+  void pipe_allgather_alone(ActiveCall& active, const std::byte* in, std::byte* out, Parts parts);
   // Whether parts of that length are gathered by doubling, which sends fewer and longer messages.
   bool doubles(std::size_t longest) const;
   // Gathers each rank's part into `out`, unless that is null, in log2(hosts) steps.

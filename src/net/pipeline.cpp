@@ -21,6 +21,7 @@ Lane::Lane(Link& link, std::size_t bytes, std::size_t source_count)
       second(link, Channel::Second),
       sources(source_count),
       aborts_(link.transport().traits.aborts),
+      eager_(link.transport().traits.eager),
       uncached_from_(link.uncached_from()),
       memory_(link.allocate(bytes)),
       bytes_(bytes) {}
@@ -30,15 +31,17 @@ std::byte* Lane::take(std::size_t bytes) {
   return memory_ + std::exchange(used_, used_ + round_up(bytes, kLine));
 }
 
-bool Lane::may_send(const std::byte* data) const {
+bool Lane::may_send(const std::byte* data, std::size_t bytes) const {
   if (aborts_ || holds(data)) return true;
+  // It could complete the peer's call ahead of the news that this one has failed: see overlap().
+  if (ends_call_ && bytes <= eager_) return false;
   // As many bytes from the start of a strided input may cover other memory, such as its flat copy.
   const View& in = call_->in;
   return call_->keeper && lies_in(data, in.data, in.bytes()) && in.contiguous();
 }
 
 const std::byte* Lane::sendable(const std::byte* data, std::size_t bytes) {
-  if (bytes == 0 || may_send(data)) return data;
+  if (bytes == 0 || may_send(data, bytes)) return data;
   std::byte* const copy = take(bytes);
   copy_bytes(copy, data, bytes);
   return copy;
@@ -62,7 +65,8 @@ void Lane::copy_out(std::byte* to, const std::byte* from, std::size_t bytes) con
   copy_past_caches(to, from, bytes);
 }
 
-void Lane::begin(const Call& call) {
+void Lane::begin(const Call& call, bool ends_call) {
+  ends_call_ = ends_call;
   call_ = &call;
   used_ = 0;
   copies_.clear();
@@ -124,7 +128,7 @@ void Pipeline::overlap(const ActiveCall& active, std::size_t chunks, Step open, 
     for (std::size_t chunk = 0; chunk <= chunks; ++chunk) {
       if (chunk < chunks) {
         Lane& lane = lanes_[chunk % kLanes];
-        lane.begin(active.call);
+        lane.begin(active.call, chunk + kLanes >= chunks);
         open(lane, chunk);
       }
       if (chunk > 0) close(lanes_[(chunk - 1) % kLanes], chunk - 1);

@@ -43,16 +43,17 @@ class Lane {
     return std::uintptr_t(data) - std::uintptr_t(start) < bytes;
   }
   bool holds(const std::byte* data) const { return lies_in(data, memory_, bytes_); }
-  bool may_send(const std::byte* data) const;
-  void begin(const Call& call);
+  bool may_send(const std::byte* data, std::size_t bytes) const;
+  void begin(const Call& call, bool ends_call);
   void end(Transfers& stage, const ActiveCall& active);
 
   const bool aborts_;
-  const std::size_t uncached_from_;
+  const std::size_t eager_, uncached_from_;
   std::byte* const memory_;
   const std::size_t bytes_;
   std::size_t used_ = 0;
   const Call* call_ = nullptr;
+  bool ends_call_ = false;  // no chunk waits for this one's end
   std::vector<Copy> copies_;
 };
 

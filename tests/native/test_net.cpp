@@ -1,5 +1,5 @@
 // The protocol between hosts, on a network in memory. With an argument, it runs the long cases, and
-// counts on up to that many hosts.
+// counts on that many hosts.
 #include <cmath>
 #include <numeric>
 
@@ -315,8 +315,7 @@ int main(int argc, char** argv) {
     results({0, 0, 1, 1}, kLikeMpi, kPipe);
     results({0, 1, 0, 2, 1}, kLikeGloo, kPipe);
     direct_crossings(4, kLikeGloo);
-    for (int hosts = 16; hosts <= std::atoi(argv[1]); hosts *= 2) growth(hosts);
-    growth(100);
+    for (int hosts : {16, 45, std::atoi(argv[1])}) growth(hosts);
     return 0;
   }
   results({0, 1, 2}, kLikeMpi, kPipe);
