@@ -46,11 +46,10 @@ def why_indistinct(identities: Iterable[tuple[str, str]]) -> str:
 class WrappedCommunicator:
     """torch's backend, with the calls of `OwnCommunicator`. Each wait only orders the stream."""
 
+    handle = 0  # it is not ours to abort
+
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-
-    def abort_call(self) -> tuple[int, int]:
-        return 0, 0
 
     def _options(self, name: str, op: str | None, root: int | None = None) -> Any:
         import torch.distributed as dist

@@ -64,10 +64,10 @@ class OwnCommunicator:
             unique = _UniqueId.from_buffer_copy(name)
             _call("ncclCommInitRank", ctypes.byref(self._handle), size, unique, rank)
 
-    def abort_call(self) -> tuple[int, int]:
-        """The address of a C function that ends its kernels and frees it, and the argument."""
-        function = ctypes.cast(library().ncclCommAbort, ctypes.c_void_p)
-        return function.value or 0, self._handle.value or 0
+    @property
+    def handle(self) -> int:
+        """For the core to abort."""
+        return self._handle.value or 0
 
     def end(self, *, abort: bool) -> None:
         """It can wait for the other ranks of this host, and for graphs to be deleted."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from . import driver
 from .borrowed import Bytes, stream_of
-from .communicator import Communicator, WrappedCommunicator
+from .communicator import Communicator
 from .compiler import PACK_BYTES
 
 if TYPE_CHECKING:
@@ -46,7 +46,6 @@ class Nccl:
 
         self.communicator, self._rank, self._device = communicator, rank, device
         self._size = len(hosts)
-        self._owned = not isinstance(communicator, WrappedCommunicator)
         last_of = {host: rank for rank, host in enumerate(hosts)}
         by_host = sorted(range(self._size), key=hosts.__getitem__)
         order = [~rank if last_of[hosts[rank]] == rank else rank for rank in by_host]

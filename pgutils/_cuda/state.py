@@ -53,6 +53,7 @@ class CudaState:
         self.experts: Any = None  # see experts.py
         self._link = Link.SAME_GPU
         self._outboxes: Outboxes | None = None
+        self._has_lines = False
         self._folds: dict[tuple[str, str], int] = {}
         self._nccl: nccl.Nccl | None = None
 
@@ -71,12 +72,11 @@ class CudaState:
                 report = _config.log.warning if expected else _config.log.info
                 report("CUDA kernels are off for this group: %s", why)
         self._configure(device)
-        # Before the next exchange, after which a peer may send.
-        self._open_post(device)
         problem = communicator.why_unavailable()
         identity = None if problem else communicator.identity(device)
         problems, identities = zip(*peers.gather((problem, identity)), strict=True)
         self._no_nccl = next(filter(None, problems), "") or communicator.why_indistinct(identities)
+        self._open_post(device)
         self.device = device
         self._settle()
 
@@ -187,15 +187,19 @@ class CudaState:
         self.buffers.register(workspace, LIMITS["staging_offset"], LIMITS["staging_bytes"])
 
     def _open_post(self, device: int) -> None:
-        if self._workspace is None or not self._topology.all_share:
-            return
+        """It ends with an exchange, after which a peer may send."""
+        peers, native = self._peers, self.native
         try:
-            self._outboxes = Outboxes(self._peers, device)
+            if self._workspace is not None and self._topology.all_share:
+                self._outboxes = Outboxes(peers, device)
+                module = driver.module(device, compiler.Variant(peers.size))
+                native.carry_by_kernels(int(module), self._outboxes)
+            elif peers.size > 1 and not self._no_nccl:
+                native.carry_by_nccl()
+                self._has_lines = True
+            peers.gather(None)
         except Unavailable as why:
             _config.log.warning("CUDA messages go through the host, since %s", why)
-            return
-        module = driver.module(device, compiler.Variant(self._peers.size))
-        self.native.open_post(int(module), self._outboxes)
 
     def _settle(self) -> None:
         self.native.settle(
@@ -249,7 +253,7 @@ class CudaState:
             self._settle()
             return
         self._nccl = nccl.Nccl(started, self._peers.rank, self._topology.leaders, self.device)
-        self.native.watch_nccl(*started.abort_call())
+        self.native.watch_nccl(started.handle)
 
     def run_nccl(self, call: tuple[Any, ...], fold: tuple[str, str] | None) -> None:
         """Takes the fields of `nccl.Call`; and if a kernel is to reduce, its dtype and op."""
@@ -278,6 +282,8 @@ class CudaState:
         if self._outboxes is not None:
             self._outboxes.close()
             retire(device, self._outboxes.free, in_a_graph)
+        if self._has_lines:
+            retire(device, self.native.lines().free, in_a_graph)
         if self._workspace is not None:
             retire(device, self._workspace.free, in_a_graph)
         if status:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 from typing import TYPE_CHECKING, Any, Self
 
@@ -149,7 +150,7 @@ class BaseGroup(core.Group):
                 self._topology,
                 self._backend,
                 core.CudaDispatcher(self),
-                registry.ranks_on_this_host,
+                functools.partial(registry.ranks_on_this_host, self._job),
             )
         return self._cuda
 

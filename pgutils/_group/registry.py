@@ -55,10 +55,11 @@ def groups() -> list[Member]:
     return list(open_groups.values())
 
 
-def ranks_on_this_host() -> int:
-    """Of the whole job, as far as is known."""
-    started = launcher.detect()
-    launched = started.size if started.one_host else None
+def ranks_on_this_host(job: int) -> int:
+    """Of all this process's groups, as far as is known. Only job 0 has a launcher to ask."""
+    launched = None
+    if job == 0 and (started := launcher.detect()).one_host:
+        launched = started.size
     return max([launched or 1, *(group.local_size for group in groups())])
 
 

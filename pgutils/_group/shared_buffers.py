@@ -1,6 +1,5 @@
 """Group.empty: buffers that the peers have mapped."""
 
-import collections
 import math
 import mmap
 import operator
@@ -11,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from .._config import log
-from .._errors import Error, MismatchError
+from .._errors import Error
 from .._native import core
 from .._os import memfd
+from .agreement import check_agreement
 from .base import BaseGroup
 
 # The host buffers in use: the addresses of this rank's part, and the group.
@@ -55,16 +55,7 @@ def _parse(shape: Any, dtype: Any, device: Any) -> tuple[tuple[int, ...], Any, A
 
 
 def agree(group: BaseGroup, request: str) -> None:
-    opinions = collections.defaultdict(list)
-    for rank, theirs in enumerate(group._peers("empty").gather(request)):
-        opinions[theirs].append(rank)
-    if len(opinions) == 1:
-        return
-    lines = "".join(f"\n  ranks {ranks}: empty({text})" for text, ranks in opinions.items())
-    raise MismatchError(
-        f"ranks disagree on a shared buffer{lines}\nThe group is still usable.",
-        core.minority(list(opinions.values())),
-    )
+    check_agreement("a shared buffer", group._peers("empty").gather(f"empty({request})"))
 
 
 def _map(group: BaseGroup, size: int) -> core.SharedMemory | None:

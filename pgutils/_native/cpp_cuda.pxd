@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libcpp cimport bool as cbool
+from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -62,9 +63,16 @@ cdef extern from "cuda/dispatcher.h" namespace "pgcore::cuda" nogil:
         void add_user_buffer(const UserBuffer&) except +set_python_error
         void remove_user_buffer(const byte*)
 
+    cdef cppclass Line:
+        pass
+
     cdef cppclass NativeDispatcher "pgcore::cuda::Dispatcher":
         void configure(const Hardware&) except +set_python_error
         void settle(const Settings&) except +set_python_error
+        void carry_by_nccl() except +set_python_error
+        vector[shared_ptr[Line]] lines() except +set_python_error
+        void allow_skipping()
+        void watch_nccl(void* communicator) except +set_python_error
         void set_mnnvl(const MnnvlBuffer&)
         Launcher& launcher()
         const void* graphs()
@@ -74,7 +82,15 @@ cdef extern from "cuda/dispatcher.h" namespace "pgcore::cuda" nogil:
 
     const char* dtype_name "pgcore::name"(DType)
     Variant variant(const Call&)
-    cbool nccl_is_busy "pgcore::cuda::NcclWatch::any_busy"()
+    long nccl_calls "pgcore::cuda::g_nccl_calls.load"()
+    void free_lines "pgcore::cuda::Line::free"(vector[shared_ptr[Line]]&) except +set_python_error
+
+cdef extern from "cuda/aside.h" nogil:
+    cdef cppclass NativeAside "pgcore::cuda::Aside":
+        void begin(int device, void* callers, void* side) except +set_python_error
+        void end() except +set_python_error
+        void join(void* waiter) except +set_python_error
+        cbool is_completed() except +set_python_error
 
 cdef extern from "cuda/traffic.h" namespace "pgcore::cuda" nogil:
     cdef cppclass Rows:
@@ -89,11 +105,10 @@ cdef extern from "cuda/traffic.h" namespace "pgcore::cuda" nogil:
 cdef extern from "cuda_upcall.h" namespace "pgcore::python":
     NativeDispatcher* dispatcher_of(NativeGroup&)
     void attach_cuda(NativeGroup&, void* group, int (*serve)(void*, Request, const Call*) except -1)
-    void open_post(
+    void carry_by_kernels(
         NativeDispatcher&, CudaModule, void* owner,
         int (*map)(void*, int, int, unsigned, size_t, uintptr_t*) except -1
     ) except +set_python_error
-    void watch_nccl(NativeDispatcher&, uintptr_t abort, uintptr_t handle) except +set_python_error
     void deliver_parcel(NativeDispatcher&, NativeMessage&) except +set_python_error nogil
     View arrived_in(const NativeMessage&)
     void* made_for(const Call&)

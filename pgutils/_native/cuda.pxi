@@ -23,6 +23,17 @@ cdef MnnvlBuffer to_mnnvl(tuple described) except *:
 
 
 @cython.final
+cdef class NcclLines:
+    """The communicators and the memory that a closed group's messages have used."""
+
+    cdef vector[shared_ptr[Line]] lines
+
+    def free(self):
+        with nogil:
+            free_lines(self.lines)
+
+
+@cython.final
 cdef class CudaDispatcher:
     """What set-up tells the core. Addresses are integers."""
 
@@ -72,13 +83,27 @@ cdef class CudaDispatcher:
         with nogil:
             self.native.launcher().load(which, <CudaModule>module)
 
-    def open_post(self, uintptr_t module, outboxes):
+    def carry_by_kernels(self, uintptr_t module, outboxes):
         """Lets messages go from GPU to GPU, from `settle` on. The caller keeps `outboxes` alive."""
-        open_post(self.native[0], <CudaModule>module, <void*>outboxes, map_outbox)
+        carry_by_kernels(self.native[0], <CudaModule>module, <void*>outboxes, map_outbox)
 
-    def watch_nccl(self, uintptr_t abort, uintptr_t communicator):
-        """Takes the address of ncclCommAbort and its argument; or zeros, to leave it alone."""
-        watch_nccl(self.native[0], abort, communicator)
+    def carry_by_nccl(self):
+        """The same, where peer memory does not reach."""
+        with nogil:
+            self.native.carry_by_nccl()
+
+    def lines(self):
+        cdef NcclLines left = NcclLines.__new__(NcclLines)
+        left.lines = self.native.lines()
+        return left
+
+    def allow_skipping(self):
+        """Lets calls that are made aside skip their meeting. All ranks say so before any call."""
+        self.native.allow_skipping()
+
+    def watch_nccl(self, uintptr_t communicator):
+        """Takes the ncclComm_t to abort if the group breaks; or 0, to leave it alone."""
+        self.native.watch_nccl(<void*>communicator)
 
     def nccl_aborted(self):
         return self.native.nccl_aborted()
@@ -86,7 +111,7 @@ cdef class CudaDispatcher:
     @staticmethod
     def nccl_is_busy():
         """Whether any group of this process has a call of NCCL under way."""
-        return nccl_is_busy()
+        return nccl_calls() > 0
 
     def add_user_buffer(self, uintptr_t address, size_t nbytes, list address_at):
         cdef UserBuffer buffer

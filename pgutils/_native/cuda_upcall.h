@@ -21,19 +21,14 @@ inline void attach_cuda(Group& group, void* owner,
 }
 
 // `owner` must outlast the group's messages.
-inline void open_post(cuda::Dispatcher& gpu, cuda::Module module, void* owner,
-                      int (*map)(void*, int, int, unsigned, std::size_t, std::uintptr_t*)) {
-  gpu.post().open(gpu.launcher(), module,
-                  [=](bool make, int peer, unsigned number, std::size_t bytes) {
-                    std::uintptr_t address;
-                    Gil gil;
-                    if (map(owner, make, peer, number, bytes, &address) < 0) throw_python_error();
-                    return reinterpret_cast<char*>(address);
-                  });
-}
-
-inline void watch_nccl(cuda::Dispatcher& gpu, std::uintptr_t abort, std::uintptr_t handle) {
-  gpu.watch_nccl({reinterpret_cast<int (*)(void*)>(abort), reinterpret_cast<void*>(handle)});
+inline void carry_by_kernels(cuda::Dispatcher& gpu, cuda::Module module, void* owner,
+                             int (*map)(void*, int, int, unsigned, std::size_t, std::uintptr_t*)) {
+  gpu.carry_by_kernels(module, [=](bool make, int peer, unsigned number, std::size_t bytes) {
+    std::uintptr_t address;
+    Gil gil;
+    if (map(owner, make, peer, number, bytes, &address) < 0) throw_python_error();
+    return reinterpret_cast<char*>(address);
+  });
 }
 
 inline void deliver_parcel(cuda::Dispatcher& gpu, Message& message) {

@@ -171,13 +171,13 @@ cdef class Group:
 
     def _call(
         self, str name, x, out=None, *, op="sum", root=0, sizes=None, send_sizes=None,
-        double timeout=-1, bint async_op=False
+        double timeout=-1, bint async_op=False, Aside aside=None
     ):
         """Any collective on buffers, with a deadline of its own."""
         return collective(
             self, <Collective><int>collective_numbers[name], x, out,
             timeout if timeout >= 0 else None, async_op, op, root, None, sizes, send_sizes, None,
-            True
+            True, aside
         )
 
     def _allreduce_tp(self, x, algorithm=None, int transfer=0, tuple fusion=None):

@@ -4,22 +4,20 @@
 #include "cuda/driver.h"
 
 namespace pgcore::cuda {
-namespace {
 
-void copy_and_wait(void* to, const void* from, const View& view, Stream stream) {
-  const OnDevice on(view.device);
-  PG_CUDA(cuMemcpyAsync, to, from, view.bytes(), stream);
+void copy_and_wait(void* to, const void* from, std::size_t bytes, void* stream) {
+  PG_CUDA(cuMemcpyAsync, to, from, bytes, stream);
   PG_CUDA(cuStreamSynchronize, stream);
 }
 
-}  // namespace
-
 void download(std::byte* host, const View& from, void* stream) {
-  copy_and_wait(host, from.data, from, stream);
+  const OnDevice on(from.device);
+  copy_and_wait(host, from.data, from.bytes(), stream);
 }
 
 void upload(const View& to, const std::byte* host, void* stream) {
-  copy_and_wait(to.data, host, to, stream);
+  const OnDevice on(to.device);
+  copy_and_wait(to.data, host, to.bytes(), stream);
 }
 
 void refuse_capture(const std::string& what, const std::string& why) {

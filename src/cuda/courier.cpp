@@ -1,15 +1,9 @@
 #include "cuda/courier.h"
 
-#include "base/process.h"
 #include "cuda/copies.h"
+#include "cuda/waits.h"
 
 namespace pgcore::cuda {
-
-void Courier::note_stream(Message& message) {
-  const OwnedEvent event = new_event();
-  PG_CUDA(cuEventRecord, event.get(), message.stream);
-  message.posted_at = event;
-}
 
 void Courier::take(Message& message) {
   std::lock_guard lock(mutex_);
@@ -24,41 +18,64 @@ void Courier::complete(Message& message) {
   health_.wakeups().wake_self();
 }
 
-void Courier::finish(Message& message, Interrupt interrupt) {
+// Whoever has a receive out of the list completes it, or gives it back. Nothing if it is complete.
+std::optional<Courier::Entry> Courier::claim(const Message& message) {
+  std::unique_lock lock(mutex_);
+  const auto is_it = [&](const Entry& entry) { return entry.message == &message; };
+  auto found = entries_.end();
+  settled_.wait(lock, [&] {
+    found = std::find_if(entries_.begin(), entries_.end(), is_it);
+    return found != entries_.end() || message.done();
+  });
+  if (found == entries_.end()) return std::nullopt;
+  const Entry entry = *found;
+  entries_.erase(found);
+  return entry;
+}
+
+void Courier::give_back(const Entry& entry) {
+  std::lock_guard lock(mutex_);
+  if (stopping_) {  // the thread may be gone
+    entry.message->error = health_.failure();
+    complete(*entry.message);
+  } else {
+    entries_.push_back(entry);
+  }
+  if (!dozing_) changed_.notify_all();
+  settled_.notify_all();
+}
+
+bool Courier::finish(Message& message, double seconds, Interrupt interrupt) {
   const bool on_device = message.buffer.on_device();
   if (on_device) {
-    for (Stream stream : {message.stream, message.waiting_stream}) {
-      const OnDevice on(message.buffer.device);
-      if (Capture(stream)) refuse_capture("wait()", "its receive was posted outside the graph");
+    const OnDevice on(message.buffer.device);
+    if (Capture(message.stream) || Capture(message.waiting_stream)) {
+      refuse_capture("wait()", "its receive was posted outside the graph");
     }
   }
-  {
-    std::unique_lock lock(mutex_);
-    const auto is_it = [&](const Entry& entry) { return entry.message == &message; };
-    auto found = entries_.end();
-    // Whoever has it out of the list completes it, or puts it back.
-    settled_.wait(lock, [&] {
-      found = std::find_if(entries_.begin(), entries_.end(), is_it);
-      return found != entries_.end() || message.done();
-    });
-    if (found == entries_.end()) return;
-    entries_.erase(found);
-  }
-  Finally done([&] {
+  // It is claimed only for each look, so that every thread that waits keeps its own deadline.
+  const auto delivered = [&](double) {
+    std::optional<Entry> entry = claim(message);
+    if (!entry) return true;
+    try {
+      if (!post_.can_deliver(message, entry->clock.seconds())) {
+        give_back(*entry);
+        return false;
+      }
+      post_.deliver(message, message.stream, nullptr);
+      if (on_device) {
+        const OnDevice on(message.buffer.device);
+        StreamOrder().order(message.stream, message.waiting_stream);
+      }
+    } catch (const std::exception&) {
+      message.error = current_error();
+    }
     complete(message);
     std::lock_guard lock(mutex_);
     settled_.notify_all();
-  });
-  try {
-    post_.deliver(message, message.stream, interrupt);
-    if (!on_device) return;
-    const OnDevice on(message.buffer.device);
-    StreamOrder().order(message.stream, message.waiting_stream);
-  } catch (const std::exception&) {
-    const Error error = current_error();
-    message.error = error.kind == ErrorKind::Interrupt ? health_.failure() : error;
-    if (error.kind == ErrorKind::Interrupt) throw;
-  }
+    return true;
+  };
+  return poll_until(delivered, seconds, interrupt);
 }
 
 bool Courier::try_to_deliver(Entry& entry) {

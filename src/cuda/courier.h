@@ -19,12 +19,11 @@ class Courier {
   Courier(Health& health, Post& post) : health_(health), post_(post) {}
   ~Courier() { stop(); }
 
-  // For a receive that is about to be posted: earlier work on its stream may still use the buffer.
-  static void note_stream(Message& message);
   // Takes a receive from the mailbox, and will complete it. It never waits, and calls no driver.
   void take(Message& message);
-  // Returns once a receive that take() was given is complete, or queued on its stream.
-  void finish(Message& message, Interrupt interrupt);
+  // Returns once a receive that take() was given is complete, or queued on its stream; or false
+  // after `seconds`. It is still pending then, and after an interrupt.
+  bool finish(Message& message, double seconds, Interrupt interrupt);
   // Once the group is closed or broken: fails those that are left.
   void stop();
 
@@ -34,6 +33,8 @@ class Courier {
     Stopwatch clock;
   };
 
+  std::optional<Entry> claim(const Message& message);
+  void give_back(const Entry& entry);
   void serve();
   bool try_to_deliver(Entry& entry);
   void complete(Message& message);

@@ -10,18 +10,28 @@ int device_of(const Call& call) { return call.in.on_device() ? call.in.device : 
 
 }  // namespace
 
-Dispatcher::~Dispatcher() {
-  // A forked child has neither the thread nor the driver's state.
-  if (health_.forked()) {
-    static_cast<void>(monitor_.release());
-    static_cast<void>(nccl_.release());
-    static_cast<void>(launcher_.release());
-  }
-}
-
 void Dispatcher::configure(const Hardware& hardware) {
   const Topology& topology = health_.topology();
   launcher_ = std::make_unique<Launcher>(topology.rank, topology.size, hardware);
+}
+
+void Dispatcher::carry_by_kernels(Module module, KernelCarrier::MapOutbox map) {
+  const Topology& topology = health_.topology();
+  post_.open(
+      launcher_->hardware().device, launcher_->graph_count(),
+      std::make_unique<KernelCarrier>(topology.rank, topology.size, *launcher_, module, map));
+}
+
+void Dispatcher::carry_by_nccl() {
+  const int device = launcher_->hardware().device;
+  auto carrier = std::make_unique<NcclCarrier>(owner_, device);
+  nccl_carrier_ = carrier.get();
+  post_.open(device, launcher_->graph_count(), std::move(carrier));
+}
+
+std::vector<std::shared_ptr<Line>> Dispatcher::lines() {
+  if (NcclCarrier* carrier = nccl_carrier_) return carrier->lines();
+  return {};
 }
 
 void Dispatcher::settle(const Settings& settings) {
@@ -32,13 +42,14 @@ void Dispatcher::settle(const Settings& settings) {
   post_.start();
 }
 
-void Dispatcher::watch_nccl(NcclCommunicator communicator) {
+void Dispatcher::watch_nccl(void* communicator) {
   nccl_ = std::make_unique<NcclWatch>(health_, device(), communicator);
 }
 
 void Dispatcher::check() {
-  if (!ready_ || !monitor_) return;
-  monitor_->check();
+  if (!ready_) return;
+  if (monitor_) monitor_->check();
+  post_.check();
   health_.check();
 }
 
@@ -53,7 +64,7 @@ void Dispatcher::ask(Request request, const Call& call) {
 
 // Loading and allocating can wait for the whole device, so all ranks do them at the same call.
 void Dispatcher::ask_together(Request request, const Call& call, const Capture& capture) {
-  if (capture) refuse_capture(describe(call), "run the same call once outside the graph first");
+  if (capture) refuse_capture(describe(call), kNotWarm);
   owner_.agree(call);
   ask(request, call);
 }
@@ -131,6 +142,24 @@ void Dispatcher::shape_from_arguments(Call& call, View& shape) {
   if (call.out.present()) check_output(call, topology, shape);
 }
 
+// A call that is `aside` goes straight to its kernel if it can, as it would in a graph. Ranks may
+// differ in that, so the others first see whether any has, and then follow it.
+bool Dispatcher::skips_meeting(Call& call, Method method, View& shape) {
+  if (!skipping_allowed_ || health_.topology().host_count() > 1 || !meets_on_device(method) ||
+      !launcher_->loaded(variant(call)) || !call.on_device() || !is_able(call)) {
+    return false;
+  }
+  View known;
+  try {
+    if (learns_shape(call)) shape_from_arguments(call, known);
+  } catch (const Error&) {
+    return false;  // the meeting learns the shape, or tells all ranks what is wrong with it
+  }
+  if (!call.aside && !owner_.peer_skips_meeting(call)) return false;
+  if (known.present()) shape.shape_like(known);
+  return true;
+}
+
 // Gives a call whose shape was learnt an `out` of that shape.
 void Dispatcher::place_result(Call& call, const View& shape) {
   View& out = call.out;
@@ -152,7 +181,8 @@ void Dispatcher::run(Call& call) {
   if (!capture && !call.custom) {
     std::optional<Method> method;
     if (settings_) method = choose(call, size, *settings_).method;
-    if (meets_on_host(call, method) && method != Method::Refused && !call.fusion.active()) {
+    if (meets_on_host(call, method) && method != Method::Refused && !call.fusion.active() &&
+        !(method && skips_meeting(call, *method, shape))) {
       met = owner_.meet_or_run_on_host(call, method != Method::Host && is_able(call), shape);
       if (!met) return check();
     }
@@ -239,7 +269,8 @@ bool Dispatcher::begin_on_device(Message& message, bool receives) {
     return true;
   }
   if (!receives) post_.pack(message);
-  if (receives && message.asynchronous) Courier::note_stream(message);
+  // Earlier work on its stream may still use the buffer.
+  if (receives && message.asynchronous) message.posted_at = mark(message.stream);
   return false;
 }
 

@@ -7,8 +7,9 @@
 
 #include "cuda/choice.h"
 #include "cuda/courier.h"
-#include "cuda/launcher.h"
+#include "cuda/kernel_carrier.h"
 #include "cuda/monitor.h"
+#include "cuda/nccl_carrier.h"
 #include "cuda/nccl_watch.h"
 #include "cuda/owner.h"
 
@@ -33,7 +34,6 @@ class Dispatcher {
   // Cheap: nothing is loaded before a call brings device memory.
   explicit Dispatcher(Owner& owner)
       : owner_(owner), health_(owner.health()), post_(health_), courier_(health_, post_) {}
-  ~Dispatcher();
 
   // Only the root of a scatter has to name a device.
   bool serves(const Call& call) const { return call.on_device() || (call.made && ready_); }
@@ -43,6 +43,10 @@ class Dispatcher {
   // Any thread's first step of a checked message. True if it was captured, and so needs no other.
   bool begin(Message& message, bool receives) {
     return message.buffer.on_device() && begin_on_device(message, receives);
+  }
+  // What a peer's ferry has told this rank's.
+  void hear(int peer, const std::byte* note, std::size_t bytes) {
+    if (NcclCarrier* carrier = nccl_carrier_) carrier->hear(peer, note, bytes);
   }
   Post& post() { return post_; }
   Courier& courier() { return courier_; }
@@ -56,6 +60,13 @@ class Dispatcher {
 
   void attach(Helper helper) { helper_ = std::move(helper); }
   void configure(const Hardware& hardware);
+  // Messages go from GPU to GPU in one of these ways, from settle() on.
+  void carry_by_kernels(Module module, KernelCarrier::MapOutbox map);
+  void carry_by_nccl();
+  // What the second leaves after close(), for Line::free.
+  std::vector<std::shared_ptr<Line>> lines();
+  // Lets calls that are `aside` skip their meeting on the host. All ranks say so before any call.
+  void allow_skipping() { skipping_allowed_ = true; }
   // Every rank must have returned from configure().
   void settle(const Settings& settings);
   // The status that failures are read from. Without peer memory, that is `spare` from now on.
@@ -65,7 +76,7 @@ class Dispatcher {
     return spare;
   }
   void set_mnnvl(const MnnvlBuffer& buffer) { mnnvl_ = buffer; }
-  void watch_nccl(NcclCommunicator communicator);
+  void watch_nccl(void* communicator);
   bool nccl_aborted() const { return nccl_ && nccl_->aborted(); }
   // Whether close() saw all device work end well.
   bool finished() const { return finished_; }
@@ -77,6 +88,7 @@ class Dispatcher {
  private:
   bool begin_on_device(Message& message, bool receives);
   bool is_able(const Call& call) const;
+  bool skips_meeting(Call& call, Method method, View& shape);
   void shape_from_arguments(Call& call, View& shape);
   void place_result(Call& call, const View& shape);
   Choice prepare(Call& call, const Capture& capture);
@@ -95,10 +107,11 @@ class Dispatcher {
   std::unique_ptr<Monitor> monitor_;
   std::unique_ptr<NcclWatch> nccl_;
   Post post_;
+  std::atomic<NcclCarrier*> nccl_carrier_{nullptr};  // the post owns it
   Courier courier_;
   std::optional<MnnvlBuffer> mnnvl_;
   std::atomic<bool> ready_{false};  // for callers that do not have the group's turn
-  bool finished_ = false;
+  bool finished_ = false, skipping_allowed_ = false;
 };
 
 }  // namespace pgcore::cuda

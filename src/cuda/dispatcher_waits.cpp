@@ -1,9 +1,7 @@
 // Waiting for a group's device work, and ending it.
-#include <future>
-
-#include "base/stopwatch.h"
 #include "cuda/copies.h"
 #include "cuda/dispatcher.h"
+#include "cuda/waits.h"
 #include "sync/waiter.h"
 #include "sync/whereabouts.h"
 
@@ -11,15 +9,13 @@ namespace pgcore::cuda {
 
 // Our kernels end by themselves, and NCCL's when the group breaks, unless they are torch's.
 void Dispatcher::drain(Interrupt interrupt) {
-  constexpr double kSpin = 200e-6, kLongestNap = 2e-3;
   const int device = launcher_->hardware().device;
   const OnDevice on(device);
   Stopwatch clock;
   bool warned = false;
   const auto pause = [&] {
     const double waited = clock.seconds();
-    if (waited < kSpin) return;
-    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(waited / 16, kLongestNap)));
+    if (!nap(waited)) return;
     if (interrupt && interrupt()) {
       const Error interruption(ErrorKind::Interrupt, "interrupted");
       health_.fail_midway(interruption);
@@ -42,15 +38,14 @@ void Dispatcher::drain(Interrupt interrupt) {
   for (Stream stream : post_.take_streams()) {
     while (!Capture(stream) && !is_idle(stream)) pause();
   }
+  while (post_.sending() && !health_.broken()) pause();
   // A graph may be replayed on any stream, and only a blocking call waits for them all.
   if (launcher_->graphs()) {
-    std::packaged_task<void()> task([device] {
+    std::future<void> idle = run_apart([device] {
       const OnDevice there(device);
       PG_CUDA(cuCtxSynchronize, );
     });
-    std::future<void> idle = task.get_future();
-    start_thread(std::move(task)).detach();
-    while (idle.wait_for(std::chrono::seconds(0)) != std::future_status::ready) pause();
+    while (!has_ended(idle)) pause();
     idle.get();
   }
 }
@@ -70,15 +65,15 @@ void Dispatcher::synchronize(Interrupt interrupt, Stream current) {
 }
 
 void Dispatcher::close(bool finish, Interrupt interrupt) {
-  if (!ready_) return;
   Finally stop([&] {
+    post_.stop(!finished_);
     if (nccl_) nccl_->stop(!finished_);
     if (!monitor_) return;
     monitor_->check_and_warn();
     if (!finished_) monitor_->abort();
     monitor_->stop();
   });
-  if (!finish || health_.broken()) return;
+  if (!ready_ || !finish || health_.broken()) return;
   // The peers need this rank's kernels to run to their end.
   try {
     drain(interrupt);

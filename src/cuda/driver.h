@@ -13,6 +13,7 @@ using Module = struct CUmod_st*;
 using Function = struct CUfunc_st*;
 using Event = struct CUevent_st*;
 using Graph = struct CUgraph_st*;
+using GraphNode = struct CUgraphNode_st*;
 using UserObject = struct CUuserObject_st*;
 using Stream = void*;
 
@@ -33,32 +34,39 @@ struct LaunchConfig {
 };
 
 // The name in cuda.h, the exported symbol's suffix, and the parameters.
-#define PG_DRIVER_FUNCTIONS(X)                                                                \
-  X(cuInit, "", unsigned)                                                                     \
-  X(cuGetErrorName, "", Result, const char**)                                                 \
-  X(cuGetErrorString, "", Result, const char**)                                               \
-  X(cuDeviceGet, "", int*, int)                                                               \
-  X(cuDevicePrimaryCtxRetain, "", Context*, int)                                              \
-  X(cuCtxGetCurrent, "", Context*)                                                            \
-  X(cuCtxPushCurrent, "_v2", Context)                                                         \
-  X(cuCtxPopCurrent, "_v2", Context*)                                                         \
-  X(cuCtxSynchronize, "", void)                                                               \
-  X(cuModuleGetFunction, "", Function*, Module, const char*)                                  \
-  X(cuLaunchKernelEx, "", const LaunchConfig*, Function, void**, void**)                      \
-  X(cuMemcpyAsync, "", void*, const void*, std::size_t, Stream)                               \
-  X(cuMemsetD32Async, "", void*, unsigned, std::size_t, Stream)                               \
-  X(cuThreadExchangeStreamCaptureMode, "", int*)                                              \
-  X(cuStreamCreate, "", Stream*, unsigned)                                                    \
-  X(cuStreamDestroy, "_v2", Stream)                                                           \
-  X(cuEventQuery, "", Event)                                                                  \
-  X(cuStreamQuery, "", Stream)                                                                \
-  X(cuStreamSynchronize, "", Stream)                                                          \
-  X(cuStreamWaitEvent, "", Stream, Event, unsigned)                                           \
-  X(cuStreamGetCaptureInfo, "_v2", Stream, int*, std::uint64_t*, Graph*, void*, std::size_t*) \
-  X(cuEventCreate, "", Event*, unsigned)                                                      \
-  X(cuEventRecord, "", Event, Stream)                                                         \
-  X(cuEventDestroy, "_v2", Event)                                                             \
-  X(cuUserObjectCreate, "", UserObject*, void*, void (*)(void*), unsigned, unsigned)          \
+#define PG_DRIVER_FUNCTIONS(X)                                                              \
+  X(cuInit, "", unsigned)                                                                   \
+  X(cuGetErrorName, "", Result, const char**)                                               \
+  X(cuGetErrorString, "", Result, const char**)                                             \
+  X(cuDeviceGet, "", int*, int)                                                             \
+  X(cuDevicePrimaryCtxRetain, "", Context*, int)                                            \
+  X(cuCtxGetCurrent, "", Context*)                                                          \
+  X(cuCtxPushCurrent, "_v2", Context)                                                       \
+  X(cuCtxPopCurrent, "_v2", Context*)                                                       \
+  X(cuCtxSynchronize, "", void)                                                             \
+  X(cuModuleGetFunction, "", Function*, Module, const char*)                                \
+  X(cuLaunchKernelEx, "", const LaunchConfig*, Function, void**, void**)                    \
+  X(cuMemAlloc, "_v2", char**, std::size_t)                                                 \
+  X(cuMemFree, "_v2", char*)                                                                \
+  X(cuMemHostAlloc, "", void**, std::size_t, unsigned)                                      \
+  X(cuMemFreeHost, "", void*)                                                               \
+  X(cuLaunchHostFunc, "", Stream, void (*)(void*), void*)                                   \
+  X(cuMemcpyAsync, "", void*, const void*, std::size_t, Stream)                             \
+  X(cuMemsetD32Async, "", void*, unsigned, std::size_t, Stream)                             \
+  X(cuThreadExchangeStreamCaptureMode, "", int*)                                            \
+  X(cuStreamCreate, "", Stream*, unsigned)                                                  \
+  X(cuStreamDestroy, "_v2", Stream)                                                         \
+  X(cuEventQuery, "", Event)                                                                \
+  X(cuStreamQuery, "", Stream)                                                              \
+  X(cuStreamSynchronize, "", Stream)                                                        \
+  X(cuStreamWaitEvent, "", Stream, Event, unsigned)                                         \
+  X(cuStreamGetCaptureInfo, "_v2", Stream, int*, std::uint64_t*, Graph*, const GraphNode**, \
+    std::size_t*)                                                                           \
+  X(cuStreamUpdateCaptureDependencies, "", Stream, const GraphNode*, std::size_t, unsigned) \
+  X(cuEventCreate, "", Event*, unsigned)                                                    \
+  X(cuEventRecord, "", Event, Stream)                                                       \
+  X(cuEventDestroy, "_v2", Event)                                                           \
+  X(cuUserObjectCreate, "", UserObject*, void*, void (*)(void*), unsigned, unsigned)        \
   X(cuGraphRetainUserObject, "", Graph, UserObject, unsigned, unsigned)
 
 struct Driver {

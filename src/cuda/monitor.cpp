@@ -2,9 +2,8 @@
 
 #include <map>
 
-#include "cuda/kernel_waits.h"
-
 #include "call/experts.h"
+#include "cuda/carrier.h"
 
 namespace pgcore::cuda {
 namespace {
@@ -22,16 +21,14 @@ Summary summary_of(const Header& header) { return {header.summary[0], header.sum
 }  // namespace
 
 Monitor::Monitor(Health& health, Status& status)
-    : health_(health), status_(status), thread_(start_thread([this] { watch(); })) {}
+    : health_(health),
+      status_(status),
+      waits_(std::in_place, health.journal(), status.long_wait),
+      watcher_([this] { return watch(); }) {}
 
 void Monitor::stop() {
-  if (!thread_.joinable()) return;
-  {
-    std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_one();
-  thread_.join();
+  if (!watcher_.stop()) return;
+  waits_.reset();
   // A graph may be replayed after all ranks have closed the group.
   __atomic_store_n(&status_.gone, 0, __ATOMIC_RELAXED);
 }
@@ -42,22 +39,22 @@ void Monitor::check_and_warn() {
   health_.log().warn(health_.failure().what(), false);
 }
 
-void Monitor::watch() {
-  constexpr std::chrono::milliseconds kTick(25);
-  const Topology& topology = health_.topology();
-  KernelWaits waits(health_.journal(), status_.long_wait);
-  std::unique_lock lock(mutex_);
-  while (!wake_.wait_for(lock, kTick, [&] { return stopping_; })) {
-    check_and_warn();
-    if (health_.broken()) return abort();
-    waits.look();
-    // A rank may leave once it has done its part. Only a kernel knows whether it is still needed.
-    u32 gone = 0;
-    for (int rank = 0; rank < topology.size; ++rank) {
-      if (rank != topology.rank && health_.gone(rank)) gone |= 1u << rank;
-    }
-    __atomic_store_n(&status_.gone, gone, __ATOMIC_RELAXED);
+bool Monitor::watch() {
+  check_and_warn();
+  if (health_.broken()) {
+    abort();
+    waits_.reset();
+    return false;
   }
+  waits_->look();
+  // A rank may leave once it has done its part. Only a kernel knows whether it is still needed.
+  const Topology& topology = health_.topology();
+  u32 gone = 0;
+  for (int rank = 0; rank < std::min(topology.size, kMaxPeers); ++rank) {
+    if (rank != topology.rank && health_.gone(rank)) gone |= 1u << rank;
+  }
+  __atomic_store_n(&status_.gone, gone, __ATOMIC_RELAXED);
+  return true;
 }
 
 // The ranks that had not begun the launch that failed.
@@ -101,11 +98,7 @@ Error Monitor::failure_with(int peer) const {
                        rank, "] of rank ", peer, " is not recv_sizes[", peer, "] of rank ", rank),
                    both_ends(peer, rank));
     case kWrongMessage:
-      return Error(ErrorKind::Mismatch,
-                   cat("in a CUDA graph, the next message from rank ", peer, " to rank ", rank,
-                       " differs from the receive in tag, dtype or size. Captured messages match "
-                       "in order: receive them as they are sent."),
-                   both_ends(peer, rank));
+      return wrong_captured_message(peer, rank);
     case kPeerGone:
       return health_.peer_error({peer}, during);
     case kTimeout:

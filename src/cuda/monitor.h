@@ -2,11 +2,10 @@
 // of host memory.
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
-#include <thread>
+#include <optional>
 
-#include "cuda/spans.h"
+#include "cuda/kernel_waits.h"
+#include "cuda/ticker.h"
 #include "sync/health.h"
 
 namespace pgcore::cuda {
@@ -35,7 +34,7 @@ class Monitor {
   bool experts_failed() const {
     return __atomic_load_n(&status_.expert_fault.kind, __ATOMIC_ACQUIRE);
   }
-  void watch();
+  bool watch();
   void pass_on();
   Error mismatch() const;
   Error failure_with(int peer) const;
@@ -43,10 +42,8 @@ class Monitor {
 
   Health& health_;
   Status& status_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::optional<KernelWaits> waits_;  // until the watcher ends
+  Ticker watcher_;
 };
 
 }  // namespace pgcore::cuda

@@ -1,30 +1,23 @@
 #include "cuda/nccl_watch.h"
 
-#include "base/process.h"
-#include "base/stopwatch.h"
-#include "sync/shown_wait.h"
-
 namespace pgcore::cuda {
 namespace {
-
-std::atomic<long> g_pending{0};
 
 // A call this young has a peer that may only have left after doing its part.
 constexpr double kGrace = 0.5;
 
 }  // namespace
 
-NcclWatch::NcclWatch(Health& health, int device, NcclCommunicator communicator)
+NcclWatch::NcclWatch(Health& health, int device, void* communicator)
     : health_(health),
       device_(device),
       communicator_(communicator),
-      thread_(start_thread([this] { watch(); })) {}
-
-bool NcclWatch::any_busy() { return g_pending > 0; }
+      shown_(health.journal()),
+      watcher_([this] { return watch(); }) {}
 
 // NCCL connects to peers inside its first calls, so the deadline starts before the call.
 void NcclWatch::run(const Call& call, double timeout, bool captured, FunctionRef<void()> enqueue) {
-  const std::lock_guard calling(in_nccl_);
+  const auto held = communicator_.hold();
   health_.check();
   if (captured) {
     graph_timeout_ = timeout;
@@ -34,7 +27,7 @@ void NcclWatch::run(const Call& call, double timeout, bool captured, FunctionRef
   {
     std::lock_guard lock(mutex_);
     pending_.push_back({nullptr, summarize(call), timeout});
-    ++g_pending;
+    ++g_nccl_calls;
   }
   Finally queued([&] {
     driver().cuEventRecord(end.get(), call.stream);
@@ -44,7 +37,7 @@ void NcclWatch::run(const Call& call, double timeout, bool captured, FunctionRef
   try {
     enqueue();
   } catch (const Error&) {
-    if (aborted_) health_.check();  // which names the cause
+    if (aborted()) health_.check();  // which names the cause
     throw;
   }
 }
@@ -59,61 +52,43 @@ void NcclWatch::inspect(const std::string& call, double waited, double timeout) 
   if (waited > timeout) health_.fail(health_.timeout_error({}, call, timeout));
 }
 
-void NcclWatch::watch() {
-  constexpr std::chrono::milliseconds kTick(25);
-  ShownWait shown(health_.journal());
-  Stopwatch clock;
-  double since = 0;  // when the oldest call was first seen to be that
+void NcclWatch::look() {
+  const OnDevice on(device_);
+  ignore_captures_of_other_threads();
+  const double time = clock_.seconds();
+  std::unique_lock lock(mutex_);
+  while (!pending_.empty() && pending_.front().end && has_happened(pending_.front().end)) {
+    pending_.pop_front();
+    --g_nccl_calls;
+    since_ = time;
+  }
+  if (pending_.empty()) since_ = time;
+  if (since_ == time) return shown_.hide();
+  const Pending oldest = pending_.front();
+  lock.unlock();
+  const std::string call = cat("a NCCL call for ", describe(oldest.summary));
+  shown_.show(call, {}, time - since_);
+  inspect(call, time - since_, oldest.timeout);
+}
+
+bool NcclWatch::watch() {
   try {
-    const OnDevice on(device_);
-    ignore_captures_of_other_threads();
-    std::unique_lock lock(mutex_);
-    while (!wake_.wait_for(lock, kTick, [&] { return stopping_; }) && !health_.broken()) {
-      const double time = clock.seconds();
-      while (!pending_.empty() && pending_.front().end && has_happened(pending_.front().end)) {
-        pending_.pop_front();
-        --g_pending;
-        since = time;
-      }
-      if (pending_.empty()) since = time;
-      if (since == time) {
-        shown.hide();
-        continue;
-      }
-      const Pending oldest = pending_.front();
-      lock.unlock();
-      const std::string call = cat("a NCCL call for ", describe(oldest.summary));
-      shown.show(call, {}, time - since);
-      inspect(call, time - since, oldest.timeout);
-      lock.lock();
-    }
+    if (!health_.broken()) look();
   } catch (const std::exception&) {
     health_.fail_midway(current_error());
   }
-  if (health_.broken()) abort();
-}
-
-// Aborting frees the communicator, so it waits for a call into NCCL: but not for one that is stuck,
-// which it ends. It has a thread of its own, since NCCL then waits for its graphs to be deleted.
-void NcclWatch::abort() {
-  if (!communicator_.abort || aborted_.exchange(true)) return;
-  const std::unique_lock calling(in_nccl_, std::chrono::duration<double>(kGrace));
-  start_thread([communicator = communicator_] {
-    communicator.abort(communicator.handle);
-  }).detach();
+  if (!health_.broken()) return true;
+  shown_.hide();
+  communicator_.abort();
+  return false;
 }
 
 void NcclWatch::stop(bool abort) {
-  if (!thread_.joinable()) return;
-  {
-    std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_one();
-  thread_.join();
-  if (abort) this->abort();
+  if (!watcher_.stop()) return;
+  shown_.hide();
+  if (abort) communicator_.abort();
   // A kernel of torch's communicator may be stuck for good.
-  if (communicator_.abort || !abort) g_pending -= pending_.size();
+  if (communicator_.owned() || !abort) g_nccl_calls -= pending_.size();
 }
 
 }  // namespace pgcore::cuda

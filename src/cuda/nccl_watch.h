@@ -1,27 +1,23 @@
-// NCCL's kernels wait for ever. This gives them a deadline, and ends them when the group breaks.
+// NCCL's kernels wait for ever. This gives those of collectives a deadline, and ends them when the
+// group breaks.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
-#include <thread>
 
-#include "base/util.h"
+#include "base/stopwatch.h"
 #include "call/signature.h"
+#include "cuda/libnccl.h"
 #include "cuda/streams.h"
+#include "cuda/ticker.h"
 #include "sync/health.h"
+#include "sync/shown_wait.h"
 
 namespace pgcore::cuda {
 
-// A communicator of our own. One of torch's has no `abort`, and keeps torch's ways.
-struct NcclCommunicator {
-  int (*abort)(void*) = nullptr;
-  void* handle = nullptr;
-};
-
 class NcclWatch {
  public:
-  NcclWatch(Health& health, int device, NcclCommunicator communicator);
+  // `communicator` is null if it is torch's.
+  NcclWatch(Health& health, int device, void* communicator);
   ~NcclWatch() { stop(false); }
 
   // Runs `enqueue`, which puts the call on its stream, unless the communicator is gone.
@@ -31,10 +27,7 @@ class NcclWatch {
   // Of the last call that was captured, whose replays are not watched here; negative if none was.
   double graph_timeout() const { return graph_timeout_; }
   void stop(bool abort);
-  bool aborted() const { return aborted_; }
-
-  // Whether any group of this process has a call of NCCL under way.
-  static bool any_busy();
+  bool aborted() const { return communicator_.ended(); }
 
  private:
   struct Pending {
@@ -43,21 +36,22 @@ class NcclWatch {
     double timeout;
   };
 
-  void watch();
-  void abort();
+  bool watch();
+  void look();
 
   Health& health_;
   const int device_;
-  const NcclCommunicator communicator_;
+  Communicator communicator_;
   std::atomic<double> graph_timeout_{-1};
-  std::timed_mutex in_nccl_;
-  std::atomic<bool> aborted_{false};
 
   std::mutex mutex_;
-  std::condition_variable wake_;
   std::deque<Pending> pending_;
-  bool stopping_ = false;
-  std::thread thread_;
+
+  // The watcher's.
+  ShownWait shown_;
+  Stopwatch clock_;
+  double since_ = 0;  // when the oldest call was first seen to be that
+  Ticker watcher_;
 };
 
 }  // namespace pgcore::cuda

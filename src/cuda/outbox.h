@@ -9,6 +9,11 @@
 
 namespace pgcore::cuda {
 
+struct DeviceBytes {
+  char* base = nullptr;
+  std::size_t bytes = 0;
+};
+
 // Where a message's data waits.
 struct Parcel {
   u32 outbox;  // its number
@@ -35,11 +40,11 @@ class Outboxes {
     return room + (count_ ? 0 : kRingBytes);
   }
   // Null means that there was no memory for it, and then none is asked for again.
-  void add(char* base, std::size_t bytes) {
-    if ((refused_ = !base)) return;
+  void add(const DeviceBytes& outbox) {
+    if ((refused_ = !outbox.base)) return;
     ++count_;
-    base_ = base;
-    limit_ = end_ = bytes;
+    base_ = outbox.base;
+    limit_ = end_ = outbox.bytes;
     next_ = start();
   }
 
@@ -54,7 +59,7 @@ class Outboxes {
     return true;
   }
 
-  // Forgets the parcels that Pair::parcel_taken shows, and goes on in the longest free stretch.
+  // Forgets the parcels that Carrier::read_taken shows, and goes on in the longest free stretch.
   void reclaim(const u32* taken) {
     std::map<std::size_t, std::size_t> used{{end_, end_}};
     std::vector<Waiting> left;

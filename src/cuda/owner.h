@@ -27,8 +27,15 @@ class Owner {
   // As run_on_host(), unless all ranks are `able` to use their GPUs. Then it returns true as soon
   // as they agree, with `shape` that of the result if it had to be learnt, and `call.sizes` known.
   virtual bool meet_or_run_on_host(Call& call, bool able, View& shape) = 0;
+  // On one host. Waits until all ranks have come to the call that this one is about to make; true
+  // as soon as one has announced it in place of meeting. It gives the call no number.
+  virtual bool peer_skips_meeting(const Call& call) = 0;
   // Lets `action` make collective calls of its own on the group, from this thread.
   virtual void lend_queue(FunctionRef<void()> action) = 0;
+
+  // Any thread: as Mailbox::tell, and as a wait takes in what has come.
+  virtual bool tell(int peer, const void* note, std::size_t bytes) = 0;
+  virtual void take_mail() = 0;
 
  protected:
   ~Owner() = default;

@@ -17,6 +17,12 @@ OwnedEvent new_event() {
   return {event, driver().cuEventDestroy};
 }
 
+OwnedEvent mark(Stream stream) {
+  OwnedEvent event = new_event();
+  PG_CUDA(cuEventRecord, event.get(), stream);
+  return event;
+}
+
 bool has_happened(const OwnedEvent& event) {
   return is_ready(driver().cuEventQuery(event.get()), "cuEventQuery");
 }
@@ -33,6 +39,25 @@ std::shared_ptr<void> new_stream() {
 void ignore_captures_of_other_threads() {
   int relaxed = 2;
   PG_CUDA(cuThreadExchangeStreamCaptureMode, &relaxed);
+}
+
+std::vector<GraphNode> last_captured(Stream stream) {
+  int status;
+  const GraphNode* nodes;
+  std::size_t count;
+  PG_CUDA(cuStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &nodes, &count);
+  return {nodes, nodes + count};
+}
+
+void capture_only_after(Stream stream, const std::vector<GraphNode>& nodes) {
+  constexpr unsigned kReplace = 1;
+  PG_CUDA(cuStreamUpdateCaptureDependencies, stream, nodes.data(), nodes.size(), kReplace);
+}
+
+void capture_also_after(Stream stream, const std::vector<GraphNode>& nodes) {
+  constexpr unsigned kAdd = 0;
+  if (nodes.empty()) return;
+  PG_CUDA(cuStreamUpdateCaptureDependencies, stream, nodes.data(), nodes.size(), kAdd);
 }
 
 void GraphCount::add(const Capture& capture) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "cuda/driver.h"
 
@@ -11,12 +12,20 @@ namespace pgcore::cuda {
 // All of these need the device's context to be current.
 using OwnedEvent = std::shared_ptr<CUevent_st>;
 OwnedEvent new_event();
+// An event that follows what the stream holds now.
+OwnedEvent mark(Stream stream);
 bool has_happened(const OwnedEvent& event);
 bool is_idle(Stream stream);
 // A stream that waits for no other, not even the default one.
 std::shared_ptr<void> new_stream();
 // Lets a thread of ours use the device while another captures a graph.
 void ignore_captures_of_other_threads();
+
+// For a stream that is being captured: the nodes that its next one follows. A node that it no
+// longer follows is a branch, which only the end of the graph waits for.
+std::vector<GraphNode> last_captured(Stream stream);
+void capture_only_after(Stream stream, const std::vector<GraphNode>& nodes);
+void capture_also_after(Stream stream, const std::vector<GraphNode>& nodes);
 
 // Counts the graphs that hold a group's kernels. The counter is never freed, since they may outlast
 // the group.

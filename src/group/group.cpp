@@ -38,8 +38,10 @@ Group::Group(GroupOptions options)
       route_(net_ ? static_cast<Route&>(*net_) : local_),
       gpu_(new cuda::Dispatcher(*this)),
       queue_([this](QueuedCall& work) { execute_queued(work); }),
-      mailbox_(segment_, health_, unreported_,
-               [this](Message& message) { gpu_->courier().take(message); }),
+      mailbox_(
+          segment_, health_, unreported_,
+          [this](Message& message) { gpu_->courier().take(message); },
+          [this](auto... note) { gpu_->hear(note...); }),
       offsets_(topology_.size + 1) {
   if (net_) link_.open(health_, [this](auto... record) { mailbox_.deliver(record...); });
 }

@@ -25,11 +25,12 @@ struct Registry {
 }  // namespace
 
 Mailbox::Mailbox(const Segment& segment, Health& health, Unreported& unreported,
-                 std::function<void(Message&)> courier)
+                 std::function<void(Message&)> courier, Listener listener)
     : health_(health),
       unreported_(unreported),
       topology_(health.topology()),
       courier_(std::move(courier)),
+      listener_(std::move(listener)),
       writers_(topology_.local_size()),
       readers_(topology_.local_size()),
       receives_(topology_.size),
@@ -59,6 +60,25 @@ void Mailbox::complete(Message& message) {
   if (message.asynchronous) --asynchronous_;
   message.complete();
   health_.wakeups().wake_self();
+}
+
+bool Mailbox::tell(int peer, const void* note, std::size_t bytes) {
+  Message message;
+  message.peer = peer;
+  message.tag = kNoteTag;
+  message.buffer = flat_view(const_cast<void*>(note), bytes, DType::UInt8);
+  message.flat = message.buffer.data;
+  message.bytes = bytes;
+  const std::lock_guard lock(mutex_);
+  health_.check();
+  // It is one record, and must not come between those of a message.
+  const std::deque<Message*>& queue = sends_[peer];
+  if (!queue.empty() && queue.front()->started) return false;
+  const std::size_t record = sizeof message.tag + shape_bytes(message.buffer) + bytes;
+  if (topology_.is_local(peer) && writers_[topology_.index_of[peer]].room(record) < record) {
+    return false;
+  }
+  return push(message);
 }
 
 bool Mailbox::has_mail() const {

@@ -19,13 +19,18 @@ namespace pgcore {
 
 class Mailbox final : public Progress {
  public:
-  // `courier` takes over the asynchronous receives that are `undelivered`.
+  // `courier` takes over the asynchronous receives that are `undelivered`, and `listener` what
+  // peers tell(). Both are called under the lock.
+  using Listener = std::function<void(int source, const std::byte* note, std::size_t bytes)>;
   Mailbox(const Segment& segment, Health& health, Unreported& unreported,
-          std::function<void(Message&)> courier);
+          std::function<void(Message&)> courier, Listener listener);
 
   // Both start a checked message, and may complete it.
   void send(Message& message);
   void receive(Message& message);
+  // Sends a few hundred bytes that need no receive, and that a rank which has left does not miss.
+  // False if there is no room for them now.
+  bool tell(int peer, const void* note, std::size_t bytes);
   // Withdraws a receive, unless it has matched.
   bool cancel(Message& message);
   // Ends an asynchronous receive with that error, unless it has matched.
@@ -95,6 +100,7 @@ class Mailbox final : public Progress {
   Unreported& unreported_;
   const Topology& topology_;
   const std::function<void(Message&)> courier_;
+  const Listener listener_;
   std::vector<RingWriter> writers_;  // by index on this host
   std::vector<RingReader> readers_;
 

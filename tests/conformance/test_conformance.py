@@ -126,7 +126,7 @@ def for_gpu(todo, ranks, rung, captured):
         adds = case.op in ("sum", "avg") and case.dtype in ("bfloat16", "float16", "float32")
         if rung == "nccl" and case.call in cases.REDUCTIONS and (case.call == "reduce" or not adds):
             continue
-        if case.call == "ring" and (rung != "kernels" or ranks == 1 or 0 in case.shape):
+        if case.call == "ring" and (ranks == 1 or 0 in case.shape):
             continue
         out = case.out or ("contiguous" if case.call in ("ring", "scatter") else None)
         yield dataclasses.replace(case, captured=True, tell_sizes=True, async_op=False, out=out)

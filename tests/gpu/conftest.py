@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 SECONDS = 200
+SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,12 +17,14 @@ def pytest_collection_modifyitems(items):
 
 
 class Ranks:
-    def __init__(self, pool, size):
-        from gpu_reference import take_gpu
+    """With `apart`, the groups that these ranks make span two pretend hosts."""
+
+    def __init__(self, pool, size, apart=False):
+        from gpu_reference import go_apart, take_gpu
 
         # The deadline ends every kernel well before the pool would end its rank.
-        self.pool = pool(size, "c10d", {"PGUTILS_TIMEOUT": "40"})
-        self.pool.run(take_gpu, timeout=SECONDS)
+        self.pool = pool(size, "c10d", {"PGUTILS_TIMEOUT": "40", **(SOCKETS if apart else {})})
+        self.pool.run(go_apart if apart else take_gpu, timeout=SECONDS)
 
     def run(self, function, *args):
         return self.pool.run(function, *args, timeout=SECONDS)
@@ -40,6 +43,17 @@ def two_gpus(pool):
 @pytest.fixture
 def four_gpus(pool):
     return Ranks(pool, 4)
+
+
+@pytest.fixture
+def two_hosts(pool):
+    return Ranks(pool, 2, apart=True)
+
+
+@pytest.fixture(params=["peer memory", "nccl"])
+def carried(pool, request):
+    """Gives that many ranks, whose messages go one way or the other."""
+    return lambda size: Ranks(pool, size, apart=request.param == "nccl")
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Inputs that every rank can make for all ranks, and plain references."""
 
+import os
+
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -19,6 +21,30 @@ WAYS = [
 
 def take_gpu(world):
     torch.cuda.set_device(world.local_rank % torch.cuda.device_count())
+
+
+def go_apart(world):
+    """NCCL accepts ranks that share a GPU only if it takes each for a host."""
+    take_gpu(world)
+    os.environ.update(NCCL_HOSTID=f"rank-{world.rank}", PGUTILS_HOST_ID=str(world.rank % 2))
+
+
+def ready(world, timeout=10):
+    """A new group whose outboxes exist, for messages of up to 8 MiB."""
+    group = world.split(0)
+    x = group.broadcast(torch.ones(1, device="cuda"), 0)
+    for peer in set(range(group.size)) - {group.rank}:
+        group.send(x, peer)
+    for _ in range(group.size - 1):
+        group.recv(out=x.clone())
+    group.synchronize()
+    group.timeout = timeout
+    world.barrier()
+    return group
+
+
+def is_busy():
+    return not torch.cuda.current_stream().query()
 
 
 def draw(shape, dtype, seed):

@@ -8,6 +8,7 @@ import torch
 from gpu_reference import FLOATS, assert_same, bits, draw, inputs, shifted, total
 
 import pgutils
+from pgutils._native import core
 
 # Around a pack, a warp's run, and each kernel's capacity.
 COUNTS = (0, 1, 7, 8, 255, 257, 4096, 100_003, 1_500_001, 9_000_005)
@@ -177,8 +178,10 @@ def other_calls(world):
     rank = world.rank
     parts = inputs(world, (world.size, 5), torch.int64)
     assert_same(world.allreduce(parts[rank].clone(), "max"), torch.stack(parts).amax(0))
-    for name in ("allreduce", "reduce", "gather", "scatter", "allgatherv", "alltoallv"):
-        assert "CUDA kernel" in world.explain(name, parts[rank]), name
+    for name in set(core.COLLECTIVES) - {"barrier"}:
+        for dtype in core.DTYPES:
+            x = torch.empty(world.size, dtype=getattr(torch, dtype), device="cuda")
+            assert "CUDA kernel" in world.explain(name, x), (name, dtype)
     assert_same(world.allgatherv(parts[rank][: rank + 1]).data[-world.size :], parts[-1])
     floats = inputs(world, (6, 10), torch.float32)
     x = floats[rank].clone()

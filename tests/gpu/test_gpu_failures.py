@@ -1,5 +1,6 @@
 """Ranks that disagree, stall or die, and routes that are missing."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -193,6 +194,37 @@ def test_a_killed_rank_is_named_within_a_second(tmp_path):
     assert (tmp_path / "report").read_text() == "[1] True"
 
 
+def shrinks(rank, address, results):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    with pgutils.connect(address, rank, 3, timeout=60) as group:
+        group.allreduce(ones(8))
+        group.synchronize()
+        torch.cuda.synchronize()
+        group.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(pgutils.PeerError) as caught:
+            group.allreduce(ones(8))
+            group.synchronize()
+        with group.shrink() as smaller:
+            summed = smaller.allreduce(ones(2) * (rank + 1)).tolist()
+            by_kernel = "CUDA kernel," in smaller.explain("allreduce", ones(2))
+            results.put((caught.value.ranks, smaller.ranks, summed, by_kernel))
+
+
+@pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="MPS clients share their fate")
+def test_the_survivors_of_a_killed_rank_go_on_with_kernels(tmp_path):
+    context = multiprocessing.get_context("spawn")
+    shared = f"file://{tmp_path}/store", context.SimpleQueue()
+    ranks = [context.Process(target=shrinks, args=(r, *shared), daemon=True) for r in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(150)
+    assert [rank.exitcode for rank in ranks] == [0, -signal.SIGKILL, 0]
+    assert shared[1].get() == shared[1].get() == ([1], [0, 2], [4, 4], True)
+
+
 def check_route(group, route, dtypes=FLOATS):
     """Small integers add exactly, in any order."""
     rank, size = group.rank, group.size
@@ -291,7 +323,7 @@ def over_nccl(world):
                 group.allreduce(x, algorithm="nccl")
         with pgutils.Group(dist.new_group(backend="nccl")) as group:
             check_route(group, "NCCL", FLOATS[:1])
-            assert not group._cuda._nccl._owned
+            assert not group._cuda._nccl.communicator.handle
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("c10d", 3), ("mpi", 2)])

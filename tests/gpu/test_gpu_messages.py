@@ -7,33 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu_reference import assert_same, capture, draw, shifted
+from gpu_reference import assert_same, capture, draw, is_busy, ready, shifted
 
 import pgutils
 
 SLEEP_CYCLES = 400_000_000  # about 0.2 s
 
 
-def ready(world, timeout=10):
-    """A new group whose outboxes exist, for messages of up to 8 MiB."""
-    group = world.split(0)
-    x = group.broadcast(torch.ones(1, device="cuda"), 0)
-    for peer in set(range(group.size)) - {group.rank}:
-        group.send(x, peer)
-    for _ in range(group.size - 1):
-        group.recv(out=x.clone())
-    group.synchronize()
-    group.timeout = timeout
-    world.barrier()
-    return group
-
-
 def data(count, seed, dtype=torch.uint8):
     return draw((count,), dtype, seed)
-
-
-def is_busy():
-    return not torch.cuda.current_stream().query()
 
 
 def everyone_sends_first(world):
@@ -54,8 +36,8 @@ def everyone_sends_first(world):
         group.synchronize()
 
 
-def test_ranks_that_all_send_first_and_receive_in_reverse(four_gpus):
-    four_gpus.run(everyone_sends_first)
+def test_ranks_that_all_send_first_and_receive_in_reverse(carried):
+    carried(4).run(everyone_sends_first)
 
 
 def nobody_waits(world):
@@ -69,12 +51,50 @@ def nobody_waits(world):
             assert is_busy()
         else:
             group.recv(out, 0, timeout=0.1)
-            assert is_busy()
+            assert is_busy() or group.local_size == 1  # over NCCL, it waits for the data
             assert_same(out, x)
 
 
-def test_neither_end_waits_for_the_gpu(two_gpus):
-    two_gpus.run(nobody_waits)
+def test_neither_end_waits_for_its_gpu(carried):
+    carried(2).run(nobody_waits)
+
+
+def unreceived(world):
+    """The sender's whole GPU comes to rest, and its next kernel loads, with no receive posted."""
+    with ready(world) as group:
+        x, out = data(8 << 20, 1), data(8 << 20, 2)
+        for _ in range(3):
+            group.send(x, 1 - group.rank)
+        group.synchronize()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        world.barrier()
+        for _ in range(3):
+            assert_same(group.recv(out.zero_(), 1 - group.rank).data, x)
+
+
+def test_a_send_leaves_nothing_on_the_gpu_that_waits_for_its_receive(carried):
+    carried(2).run(unreceived)
+
+
+def waits_in_slices(world):
+    with ready(world) as group:
+        x, out = data(1 << 20, 1), torch.zeros(1 << 20, dtype=torch.uint8)
+        if group.rank == 0:
+            torch.cuda._sleep(5 * SLEEP_CYCLES)
+            group.send(x, 1)
+        world.barrier()
+        if group.rank == 1:
+            work = group.recv(out, 0, async_op=True)
+            with pytest.raises(pgutils.TimeoutError, match="still usable"):
+                work.wait(0.1)
+            assert not out.any()
+            assert_same(work.wait().data.cuda(), x)
+        group.barrier()
+
+
+def test_a_wait_for_a_busy_senders_data_keeps_its_timeout(carried):
+    carried(2).run(waits_in_slices)
 
 
 def beyond_capacity(world):
@@ -92,8 +112,8 @@ def beyond_capacity(world):
                 assert group.rank == 0 or torch.equal(out, parts)
 
 
-def test_messages_past_the_outbox_keep_their_order(two_gpus):
-    two_gpus.run(beyond_capacity)
+def test_messages_past_the_outbox_keep_their_order(carried):
+    carried(2).run(beyond_capacity)
 
 
 def every_receiver(world):
@@ -116,8 +136,8 @@ def every_receiver(world):
                 assert_same(got.data.cuda(), x)
 
 
-def test_any_source_no_out_a_wrong_out_and_the_cpu(two_gpus):
-    two_gpus.run(every_receiver)
+def test_any_source_no_out_a_wrong_out_and_the_cpu(carried):
+    carried(2).run(every_receiver)
 
 
 def posted_early(world):
@@ -149,8 +169,8 @@ def posted_early(world):
         group.synchronize()
 
 
-def test_an_asynchronous_receive_holds_up_no_stream(two_gpus):
-    two_gpus.run(posted_early)
+def test_an_asynchronous_receive_holds_up_no_stream(carried):
+    carried(2).run(posted_early)
 
 
 def sender_leaves(world):
@@ -165,8 +185,8 @@ def sender_leaves(world):
             group.synchronize()
 
 
-def test_a_message_outlasts_its_senders_group(two_gpus):
-    two_gpus.run(sender_leaves)
+def test_a_message_outlasts_its_senders_group(carried):
+    carried(2).run(sender_leaves)
 
 
 def in_graphs(world):
@@ -194,8 +214,8 @@ def in_graphs(world):
         group.synchronize()
 
 
-def test_replays_with_eager_messages_between(four_gpus):
-    four_gpus.run(in_graphs)
+def test_replays_with_eager_messages_between(carried):
+    carried(4).run(in_graphs)
 
 
 def wrong_in_a_graph(world):
@@ -216,14 +236,14 @@ def wrong_in_a_graph(world):
             if group.rank == 1:
                 with pytest.raises(error, match="rank 0"):
                     group.synchronize()
-                assert not out.any()
+                assert not out.any() or group.local_size == 1  # NCCL may have begun
             world.barrier()
             with pytest.raises(error):
                 group.barrier()
 
 
-def test_a_captured_message_that_is_wrong_or_missing_breaks_the_group(two_gpus):
-    two_gpus.run(wrong_in_a_graph)
+def test_a_captured_message_that_is_wrong_or_missing_breaks_the_group(carried):
+    carried(2).run(wrong_in_a_graph)
 
 
 def pipeline(world):
@@ -232,5 +252,5 @@ def pipeline(world):
         example["main"](group)
 
 
-def test_the_pipeline_example_matches_the_unsplit_model(two_gpus):
-    two_gpus.run(pipeline)
+def test_the_pipeline_example_matches_the_unsplit_model(carried):
+    carried(2).run(pipeline)

@@ -1,27 +1,16 @@
 """Peers that stall or leave under NCCL, and a NCCL that does not start."""
 
-import contextlib
 import os
+import signal
 import time
 from unittest import mock
 
 import pytest
 import torch
-from gpu_reference import take_gpu
+import torch.distributed as dist
+from gpu_reference import capture, is_busy, ready
 
 import pgutils
-
-VARIABLES = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "PGUTILS_TIMEOUT": "30"}
-
-
-@contextlib.contextmanager
-def on_two_hosts(world):
-    take_gpu(world)
-    os.environ["NCCL_HOSTID"] = f"rank-{world.rank}"
-    with mock.patch.dict(os.environ, PGUTILS_HOST_ID=str(world.rank)):
-        group = world.split(0)
-    with group:
-        yield group
 
 
 def warm(group):
@@ -32,7 +21,7 @@ def warm(group):
 
 
 def peer_fails(world, how):
-    with on_two_hosts(world) as group, on_two_hosts(world) as other:
+    with world.split(0) as group, world.split(0) as other:
         x = warm(group)
         warm(other)
         group.timeout = 2 if how == "stalls" else 20
@@ -52,12 +41,12 @@ def peer_fails(world, how):
 
 
 @pytest.mark.parametrize("how", ["stalls", "aborts"])
-def test_a_stuck_call_ends_and_the_process_lives(pool, how):
-    pool(2, env=VARIABLES).run(peer_fails, how, timeout=90)
+def test_a_stuck_call_ends_and_the_process_lives(two_hosts, how):
+    two_hosts.run(peer_fails, how)
 
 
 def closes_alone(world):
-    with on_two_hosts(world) as stuck, on_two_hosts(world) as group:
+    with world.split(0) as stuck, world.split(0) as group:
         x = warm(stuck)
         warm(group)
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -75,8 +64,94 @@ def closes_alone(world):
             assert x.tolist() == [8] * 8
 
 
-def test_close_waits_for_neither_a_peer_nor_another_group(pool):
-    pool(2, env=VARIABLES).run(closes_alone, timeout=90)
+def test_close_waits_for_neither_a_peer_nor_another_group(two_hosts):
+    two_hosts.run(closes_alone)
+
+
+def message_fails(world, how):
+    """Rank 1 has no kernel in flight when it stops or goes."""
+    with ready(world, timeout=1 if how == "stalls" else 20) as group:
+        x, pids = torch.ones(1 << 20, device="cuda"), world.allgather_object(os.getpid())
+        start = time.monotonic()
+        if world.rank == 1 and how == "aborts":
+            torch.cuda._sleep(1_000_000_000)
+            group.send(x, 0)
+            time.sleep(0.1)
+            group.abort("enough")
+        elif world.rank == 0 and how == "aborts":
+            with pytest.raises(pgutils.PeerError, match="enough"):
+                group.recv(x.zero_(), 1)
+            assert not x.any()
+        elif world.rank == 0:
+            os.kill(pids[1], signal.SIGSTOP)
+            try:
+                time.sleep(0.1)
+                group.send(x, 1)
+                torch.cuda.synchronize()
+                with pytest.raises(pgutils.TimeoutError) as caught:
+                    group.synchronize()
+            finally:
+                os.kill(pids[1], signal.SIGCONT)
+            assert caught.value.ranks == [1]
+        world.barrier()
+        assert time.monotonic() - start < 8
+
+
+@pytest.mark.parametrize("how", ["stalls", "aborts"])
+def test_a_message_whose_peer_fails_ends(two_hosts, how):
+    two_hosts.run(message_fails, how)
+
+
+def replay_fails(world, how):
+    with ready(world, timeout=1 if how == "stalls" else 20) as group:
+        x = torch.ones(1 << 20, device="cuda")
+        graph, _ = capture(lambda: group.send(x, 0) if group.rank else group.recv(x, 1))
+        world.barrier()
+        start = time.monotonic()
+        if world.rank == 0:
+            graph.replay()
+            torch.cuda.synchronize()  # only the watcher can end this wait
+            with pytest.raises(pgutils.TimeoutError if how == "stalls" else pgutils.PeerError):
+                group.synchronize()
+        del graph
+        if world.rank == 1 and how == "closes":
+            group.close()
+        world.barrier()
+        assert time.monotonic() - start < 8
+
+
+@pytest.mark.parametrize("how", ["stalls", "closes"])
+def test_a_replayed_receive_whose_peer_fails_ends(two_hosts, how):
+    two_hosts.run(replay_fails, how)
+
+
+def stays_on_the_gpu(world):
+    """A call that went through the host would wait for the stream."""
+    with pgutils.Group(dist.new_group(backend="gloo"), reproducible=True) as group:
+        x = torch.ones(2, 3, device="cuda")
+        calls = {
+            "allreduce": lambda: group.allreduce(x.clone()),
+            "reduce_scatter": lambda: group.reduce_scatter(x),
+            "reduce": lambda: group.reduce(x.clone(), root=1),
+            "gather": lambda: group.gather(x, 1),
+            "scatter": lambda: group.scatter(x if group.rank else None, 1),
+            "allgatherv": lambda: group.allgatherv(x[: group.rank + 1]),
+            "alltoallv": lambda: group.alltoallv(x, [0, 2]),
+        }
+        for name, call in calls.items():
+            call()
+            assert group.explain(name, x).startswith(f"{name}: NCCL")
+        group.synchronize()
+        torch.cuda._sleep(2_000_000_000)
+        results = [call() for call in calls.values()]
+        assert is_busy()
+        assert results[0].tolist() == [[2] * 3] * 2
+        assert results[-1].data.shape == (4 * group.rank, 3)
+        group.synchronize()
+
+
+def test_ragged_calls_and_reproducible_sums_stay_on_the_gpu(two_hosts):
+    two_hosts.run(stays_on_the_gpu)
 
 
 def does_not_start(world):
@@ -87,11 +162,11 @@ def does_not_start(world):
             raise pgutils.BackendError("made to fail")
         time.sleep(5)
 
-    with on_two_hosts(world) as group, mock.patch.object(communicator, "OwnCommunicator", refuse):
+    with world.split(0) as group, mock.patch.object(communicator, "OwnCommunicator", refuse):
         x = torch.ones(8, device="cuda")
         assert group.allreduce(x).tolist() == [2] * 8
         return group.explain("allreduce", x)
 
 
-def test_the_host_serves_if_nccl_does_not_start(pool):
-    assert all("staged" in text for text in pool(2, env=VARIABLES).run(does_not_start, timeout=90))
+def test_the_host_serves_if_nccl_does_not_start(two_hosts):
+    assert all("staged" in text for text in two_hosts.run(does_not_start))

@@ -222,6 +222,25 @@ def test_an_error_reaches_ddp(world):
 
 
 @on(2)
+def test_futures_of_messages_share_threads_and_keep_their_deadlines(world):
+    group, peer = new_group(seconds=20), 1 - world.rank
+    threads = threading.active_count()
+    futures = [dist.irecv(torch.zeros(1), peer, group, tag).get_future() for tag in range(50)]
+    assert threading.active_count() <= threads + 2
+    chained = futures[0].then(lambda _: futures[1].wait())
+    world.barrier()
+    for tag in range(50):
+        dist.send(torch.full((1,), float(tag)), peer, group, tag)
+    assert [x.item() for (x,) in torch.futures.wait_all([chained, *futures])] == [1, *range(50)]
+
+    group.set_timeout(MOMENT)
+    with pytest.raises(RuntimeError, match="still usable"):
+        dist.irecv(torch.zeros(1), peer, group).get_future().wait()
+    world.barrier()
+    dist.destroy_process_group(group)
+
+
+@on(2)
 def test_messages_make_progress_and_are_checked(world):
     group, peer = standing("pgutils"), 1 - world.rank
     late, early = torch.zeros(2), torch.zeros(1 << 20)

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import pgutils
+
 pytestmark = pytest.mark.gpu
 
 
@@ -100,6 +102,70 @@ def waits_for_no_gpu(world):
 
 def test_ragged_and_rooted_calls_and_messages_wait_for_no_gpu(two_ranks):
     assert two_ranks.run(waits_for_no_gpu, timeout=120) == [True, True]
+
+
+def ragged_and_rooted(group, x, outs, async_op):
+    rank, options = group.rank(), {"group": group, "async_op": async_op}
+    ragged, listed, reduced, gathered, scattered = outs
+    rows = [1, 3][:: 1 - 2 * rank]
+    return [
+        dist.all_to_all_single(ragged, x, rows, rows, **options),
+        dist.all_to_all(list(listed.split(rows)), list(x.split(rows)), **options),
+        dist.reduce(reduced.copy_(x), 0, **options),
+        dist.gather(x[:2], None if rank else list(gathered.split(2)), 0, **options),
+        dist.scatter(scattered, None if rank else [x, x], 0, **options),
+        dist.all_reduce(reduced, dist.ReduceOp.MAX, **options),
+    ]
+
+
+def waits_for_no_peer(world):
+    """One rank is through with its calls before the other makes them, in either way."""
+    group, rank = dist_calls.standing("pgutils"), world.rank
+    x = torch.full((4,), rank + 3.0, device="cuda")
+    outs = [torch.zeros(4, device="cuda") for _ in range(5)]
+    for early, peer_async in [
+        (None, True),
+        (None, False),
+        (0, True),
+        (1, True),
+        (0, False),
+        (1, False),
+    ]:
+        for out in outs:
+            out.zero_()
+        torch.cuda.synchronize()
+        if early == 1 - rank:
+            world.barrier(timeout=10)
+        for work in ragged_and_rooted(group, x, outs, peer_async or early == rank):
+            assert work is None or work.wait()
+        if early == rank:
+            world.barrier(timeout=10)
+        assert outs[0].tolist() == outs[1].tolist() == [3] * (1 + 2 * rank) + [4] * (3 - 2 * rank)
+        assert (outs[2].tolist(), outs[4].tolist()) == ([7] * 4, [3] * 4)
+        assert rank or outs[3].tolist() == [3, 3, 4, 4]
+
+
+def test_asynchronous_ragged_and_rooted_calls_wait_for_no_peer(two_ranks):
+    two_ranks.run(waits_for_no_peer, timeout=120)
+
+
+def wrong_splits(world):
+    group, x = dist_calls.new_group(seconds=10), torch.ones(4, device="cuda")
+    out, wrong = torch.zeros_like(x), [[2, 2], [1, 3]][world.rank]
+    dist.all_to_all_single(x.clone(), x, [2, 2], [2, 2], group)
+    with pytest.raises(pgutils.MismatchError, match="still usable"):
+        dist.all_to_all_single(out, x, [2, 2], wrong, group)
+    assert not out.any()
+    dist.all_to_all_single(out, x, [2, 2], wrong, group, async_op=True).wait()
+    with pytest.raises(pgutils.MismatchError):
+        group._group.synchronize()
+        dist.barrier(group)
+    world.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_wrong_splits_raise_at_once_if_the_call_blocks_and_else_later(two_ranks):
+    two_ranks.run(wrong_splits, timeout=120)
 
 
 def captures(world):

@@ -59,6 +59,14 @@ def test_every_variant_compiles():
     compile_all([*cases, (compiler.Variant(1, "bfloat16", True), ARCHS[1])])
 
 
+@pytest.mark.slow
+def test_multicast_stores_are_fenced_from_the_loads_that_poll_them(monkeypatch):
+    monkeypatch.setattr(compiler, "target", lambda arch: f"compute_{arch}")
+    ptx = compiler.compile_variant(compiler.Variant(2, "float32"), 90).decode()
+    (mnnvl,) = [entry for entry in ptx.split(".entry ") if entry.startswith("pg_mnnvl")]
+    assert "fence.proxy.alias" in mnnvl.partition("multimem.st")[2]
+
+
 def test_other_types_and_ops_compile():
     kinds = (("bool", "bor"), ("int8", "min"), ("uint64", "prod"), ("float8_e5m2", "max"))
     cases = [(compiler.Variant(1, dtype, op=op), 80) for dtype, op in kinds]

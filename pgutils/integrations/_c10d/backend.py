@@ -1,6 +1,7 @@
 """c10d's calls, run on a pgutils Group."""
 
 import datetime
+import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,8 +16,8 @@ from ... import _config
 from ..._bootstrap.c10d import C10dBackend
 from ..._group import registry, wrapping
 from ..._group.group import Group
-from ..._native import arguments
-from . import dispatcher, plans, sparse, streams, works
+from ..._native import arguments, core
+from . import dispatcher, finishers, plans, sparse, streams, works
 from .options import Options, read
 from .plans import Plan, Tensors
 from .untraced import untraced
@@ -26,7 +27,7 @@ NAME = "pgutils"
 DONE = Work([])  # of every blocking call: torch only waits for it
 _SHORTEST_WAIT = 0.001  # seconds: c10d counts in milliseconds
 
-_finishers: weakref.WeakSet[works.Finisher] = weakref.WeakSet()
+_finishers: weakref.WeakSet[finishers.Finisher] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_finishers.clear)
 
 
@@ -58,8 +59,9 @@ class Backend(_Base):
         backend = C10dBackend.on_store(store, rank, size, timeout=seconds)
         self.group = wrapping.create(Group, backend, f"torch.distributed {name}", seconds, None)
         self.group._serves_torch = True
-        self._finisher = works.Finisher()
-        _finishers.add(self._finisher)
+        core.CudaDispatcher(self.group).allow_skipping()
+        self._collectives, self._messages = finishers.InOrder(), finishers.AnyOrder()
+        _finishers.update((self._collectives, self._messages))
         self._batch: list[Work] | None = None
         self._captured_receives = streams.CapturedReceives()
 
@@ -85,15 +87,18 @@ class Backend(_Base):
         if buffer is None or not buffer.is_cuda:
             then = last.finish if last.copies or last.unpack else None
             native = self._call(last, options, True)
-            return self.started(works.HostWork(tensors, native, self._finisher, then))
+            return self.started(works.HostWork(tensors, native, self._collectives, then))
         if last.unpack:  # it waits for the GPU, and allocates what the caller will use
             self._run_now(last, options)
             return self.started(Work(tensors))
         used = [x for x in plans.flatten((last.x, last.out, last.copies)) if x is not None]
         # A future orders streams only for the tensors in it, and a gather may have no output.
-        return self.started(streams.aside(tensors or [buffer], used, self._run_now, last, options))
+        call = functools.partial(self._run_now, last, options)
+        return self.started(streams.aside(tensors or [buffer], used, call))
 
-    def _call(self, plan: Plan, options: Options, async_op: bool) -> Any:
+    def _call(
+        self, plan: Plan, options: Options, async_op: bool, aside: core.Aside | None = None
+    ) -> Any:
         if plan.name == "allreduce_coalesced":
             parts = [source for _, source in plan.copies]
             timeout = options.timeout if options.timeout > 0 else None
@@ -109,10 +114,11 @@ class Backend(_Base):
             send_sizes=plan.send_sizes,
             timeout=options.timeout,
             async_op=async_op,
+            aside=aside,
         )
 
-    def _run_now(self, plan: Plan, options: Options) -> None:
-        plan.finish(self._call(plan, options, False))
+    def _run_now(self, plan: Plan, options: Options, aside: core.Aside | None = None) -> None:
+        plan.finish(self._call(plan, options, False, aside))
 
     def started(self, work: Work) -> Work:
         if self._batch is not None:
@@ -240,7 +246,7 @@ class Backend(_Base):
 
     def _message(self, x: Tensor, native: Any) -> Work:
         kind = streams.MessageWork if x.is_cuda else works.HostWork
-        return self.started(kind([x], native, self._finisher, in_order=False))
+        return self.started(kind([x], native, self._messages))
 
     def start_coalescing(self) -> None:
         self._batch = []
@@ -271,7 +277,8 @@ class Backend(_Base):
         try:
             self.group.close()
         finally:
-            self._finisher.join()
+            self._collectives.join()
+            self._messages.join()
 
     def getBackendName(self) -> str:
         return NAME

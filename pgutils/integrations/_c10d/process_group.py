@@ -75,8 +75,8 @@ class ProcessGroup(dist.ProcessGroup):
                     if not async_op:
                         self._reduce(x, op)
                         return DONE
-                    if x.is_cuda:
-                        work = streams.aside([x], [x], self._reduce, x, op)
+                    if x.is_cuda and x.is_contiguous():
+                        work = streams.allreduce_aside(self._group, x, op)
                         return self._pgutils_backend.started(work)
         return _allreduce(self, tensors, *(args if opts is None else (opts, *args)), **kwargs)
 

@@ -8,7 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..._errors import MismatchError
+from ..._group.agreement import check_agreement
 from ..._results import Gathered
 from .options import Options
 from .plans import Plan
@@ -32,21 +32,10 @@ def allreduce(x: Tensor, options: Options) -> list[Plan]:
     return [Plan("allgatherv", packed, unpack=functools.partial(_add_up, x))]
 
 
-def _check_agreement(parts: list[Tensor]) -> None:
-    calls = [bytes(part[:_DESCRIPTION_BYTES].tolist()).decode().rstrip() for part in parts]
-    usual = max(calls, key=calls.count)
-    if odd := [rank for rank, call in enumerate(calls) if call != usual]:
-        lines = "".join(f"  rank {r}: {calls[r]}\n" for r in sorted([calls.index(usual), *odd]))
-        raise MismatchError(
-            f"ranks disagree on a sparse tensor\n{lines}"
-            "Nothing was written, and the group is still usable.",
-            odd,
-        )
-
-
 def _add_up(x: Tensor, gathered: Gathered) -> None:
     parts = gathered.split()
-    _check_agreement(parts)
+    calls = [bytes(part[:_DESCRIPTION_BYTES].tolist()).decode().rstrip() for part in parts]
+    check_agreement("a sparse tensor", calls)
     dims, row = x.sparse_dim(), x.shape[x.sparse_dim() :]
     index_bytes = dims * torch.int64.itemsize
     with torch.inference_mode(x.is_inference()), torch.no_grad():

@@ -13,14 +13,16 @@ from torch import Tensor, accelerator
 from torch.futures import Future
 
 from ..._group.group import Group
+from ..._native import core
 from .untraced import untraced
 from .works import HostWork, Timeout, Work
 
 
 @functools.cache
-def _side_stream(device: int) -> torch.Stream:
+def _side_stream(device: int) -> tuple[torch.Stream, int]:
     """One for all groups: kernels that wait for peers must not crowd each other off the GPU."""
-    return torch.Stream(torch.device("cuda", device), priority=-1)
+    stream = torch.cuda.Stream(device, priority=-1)
+    return stream, stream.cuda_stream
 
 
 def _on(stream: torch.Stream, function: Callable[..., Any], *args: Any) -> Any:
@@ -36,32 +38,43 @@ def _on(stream: torch.Stream, function: Callable[..., Any], *args: Any) -> Any:
             accelerator.set_device_index(device)
 
 
-def aside(outputs: list[Tensor], used: list[Tensor], call: Callable[..., Any], *args: Any) -> Work:
+def aside(outputs: list[Tensor], used: list[Tensor], call: Callable[[core.Aside], Any]) -> Work:
     """Makes a call after what the caller's stream holds now, and beside what it gets next."""
     device = used[0].get_device()
-    stream = _side_stream(device)
-    stream.wait_stream(accelerator.current_stream(device))
-    _on(stream, call, *args)
+    stream, address = _side_stream(device)
+    native = core.Aside(device, address)
+    _on(stream, call, native)
+    native.end()
     for x in used:
         if x.is_cuda:
             x.record_stream(stream)  # or the allocator could hand it out while it is in use
-    return StreamWork(outputs, stream)
+    return StreamWork(outputs, stream, native)
+
+
+def allreduce_aside(group: Group, x: Tensor, op: str) -> Work:
+    """The same for a contiguous tensor, with which torch has nothing to do on that stream."""
+    device = x.get_device()
+    stream, address = _side_stream(device)
+    native = core.Aside(device, address)
+    native.allreduce(group, x, op)
+    x.record_stream(stream)
+    return StreamWork([x], stream, native)
 
 
 @untraced
 class StreamWork(Work):
     """A call that is all that `stream` has been given so far."""
 
-    def __init__(self, tensors: list[Tensor], stream: torch.Stream) -> None:
+    def __init__(self, tensors: list[Tensor], stream: torch.Stream, native: core.Aside) -> None:
         super().__init__(tensors)
-        self._stream, self._event = stream, stream.record_event()
+        self._stream, self._native = stream, native
 
     def wait(self, timeout: Timeout = None) -> bool:
-        accelerator.current_stream(self._stream.device_index).wait_event(self._event)
+        self._native.join()
         return True
 
     def is_completed(self) -> bool:
-        return self._event.query()
+        return self._native.is_completed()
 
     def get_future(self) -> Future:
         return _on(self._stream, super().get_future)
@@ -71,9 +84,9 @@ class StreamWork(Work):
 class MessageWork(HostWork):
     """Once it has ended on the host, its copy is in the stream on which it was posted."""
 
-    def __init__(self, tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
+    def __init__(self, tensors: list[Tensor], *args: Any) -> None:
         self._stream = accelerator.current_stream(tensors[0].get_device())
-        super().__init__(tensors, *args, **kwargs)
+        super().__init__(tensors, *args)
 
     def wait(self, timeout: Timeout = None) -> bool:
         super().wait(timeout)

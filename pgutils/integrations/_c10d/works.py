@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch.futures import Future
 
 from ... import _errors
 from ..._native import core
+from .finishers import AnyOrder, Finisher
 from .untraced import untraced
 
 Timeout = datetime.timedelta | None
@@ -67,14 +67,11 @@ class HostWork(Work):
         self,
         tensors: list[torch.Tensor],
         native: core.Work,
-        finisher: "Finisher",
+        finisher: Finisher,
         then: Callable[[Any], None] | None = None,
-        *,
-        in_order: bool = True,
     ) -> None:
         super().__init__(tensors)
         self._native, self._finisher, self._then = native, finisher, then
-        self._in_order = in_order
         self._lock = threading.Lock()  # never held while a future's callbacks run
         self._ended = False
         self._error: Exception | None = None
@@ -82,7 +79,7 @@ class HostWork(Work):
         self._promise: Future | None = None
         self._future: Future | None = None
         if then is not None:
-            finisher.finish(self)
+            finisher.add(self, native)
 
     def finish(self, timeout: Timeout = None) -> None:
         """Raises only if the call goes on."""
@@ -148,7 +145,7 @@ class HostWork(Work):
 
     def _source_rank(self) -> int:
         self.wait()
-        if self._outcome is None or self._in_order:
+        if self._outcome is None or not isinstance(self._finisher, AnyOrder):
             raise ValueError("only a receive has a source rank")
         return self._outcome.source
 
@@ -166,10 +163,7 @@ class HostWork(Work):
                 self._keep_promise(promise)  # the caller has added no callback yet
                 return future
             self._promise = promise
-        if self._in_order:
-            self._finisher.finish(self)
-        else:
-            self._finisher.finish_apart(self)
+        self._finisher.add(self, self._native)
         return future
 
 
@@ -193,54 +187,3 @@ class Batch(Work):
     def get_future(self) -> Future:
         self.wait()
         return super().get_future()
-
-
-class Finisher:
-    """Threads that wait for a group's works, so that these end without their caller."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[HostWork | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._others: list[threading.Thread] = []
-        self._alive = 0
-
-    def finish(self, work: HostWork) -> None:
-        """For collectives, which end in the order of their calls."""
-        if threading.current_thread() is self._thread:
-            return work.finish()  # the callback that we are in may wait for this future
-        with self._lock:
-            if self._thread is None:
-                self._thread = _start(self._serve)
-            self._queue.put(work)
-
-    def finish_apart(self, work: HostWork) -> None:
-        """For messages, which end in any order."""
-        with self._lock:
-            if len(self._others) > 2 * self._alive:  # seldom, so that many messages stay cheap
-                self._others = [thread for thread in self._others if thread.is_alive()]
-                self._alive = len(self._others)
-            self._others.append(_start(work.finish))
-
-    def _serve(self) -> None:
-        while (work := self._queue.get()) is not None:
-            work.finish()
-            del work  # or its tensors would live until the next call
-
-    def join(self) -> None:
-        """Once the group is closed. A thread still in torch's C++ at exit aborts the process."""
-        with self._lock:
-            threads, self._others = self._others, []
-            if self._thread is not None:
-                threads.append(self._thread)
-                self._queue.put(None)
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join()
-        self._thread = None
-
-
-def _start(target: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, name="pgutils-futures", daemon=True)
-    thread.start()
-    return thread
