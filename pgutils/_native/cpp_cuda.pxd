@@ -63,6 +63,9 @@ cdef extern from "cuda/dispatcher.h" namespace "pgcore::cuda" nogil:
         void add_user_buffer(const UserBuffer&) except +set_python_error
         void remove_user_buffer(const byte*)
 
+    cdef cppclass Post:
+        long parcels()
+
     cdef cppclass Line:
         pass
 
@@ -75,6 +78,7 @@ cdef extern from "cuda/dispatcher.h" namespace "pgcore::cuda" nogil:
         void watch_nccl(void* communicator) except +set_python_error
         void set_mnnvl(const MnnvlBuffer&)
         Launcher& launcher()
+        Post& post()
         const void* graphs()
         cbool finished()
         cbool nccl_aborted()

@@ -97,6 +97,10 @@ cdef class CudaDispatcher:
         left.lines = self.native.lines()
         return left
 
+    def parcels(self):
+        """How many sends have stayed on the GPU, outside graphs."""
+        return self.native.post().parcels()
+
     def allow_skipping(self):
         """Lets calls that are made aside skip their meeting. All ranks say so before any call."""
         self.native.allow_skipping()

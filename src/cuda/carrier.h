@@ -27,8 +27,8 @@ inline Error damaged_message(int sender) {
   return Error(ErrorKind::Backend, cat("rank ", sender, " sent a damaged message"));
 }
 
-// Any thread may call any method, with the group's device current; but for each peer, the first
-// three only one at a time.
+// Any thread may call any method, with the group's device current; but for each peer, those
+// of a sender only one at a time.
 class Carrier {
  public:
   virtual ~Carrier() = default;
@@ -39,8 +39,11 @@ class Carrier {
                                                  std::size_t bytes) = 0;
   // For each of kParcels slots, the number of the last parcel that the peer has taken from it.
   virtual void read_taken(int peer, u32* taken) = 0;
-  // Queues the copy into the outbox, which waits for no peer.
-  virtual void put(const Message& send, char* place, const Parcel& parcel) = 0;
+  // Shorter messages go through the host.
+  virtual std::size_t least_bytes() const { return 1; }
+  // Queues the copy into the outbox, which waits for no peer. False if the message has to go
+  // through the host after all; the parcel then counts as taken.
+  virtual bool put(const Message& send, char* place, const Parcel& parcel) = 0;
 
   virtual bool has_come(int source, const Parcel& parcel) = 0;
   // Whether get() may be called before that.

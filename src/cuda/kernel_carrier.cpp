@@ -49,8 +49,9 @@ void KernelCarrier::read_taken(int peer, u32* taken) {
   copy_and_wait(taken, pair(rank_, peer)->parcel_taken, sizeof(Pair::parcel_taken), stream_.get());
 }
 
-void KernelCarrier::put(const Message& send, char* place, const Parcel& parcel) {
+bool KernelCarrier::put(const Message& send, char* place, const Parcel& parcel) {
   launch(put_, send, place, parcel, send.stream);
+  return true;
 }
 
 // The first outbox is mapped with any later one, for the sake of its ring.

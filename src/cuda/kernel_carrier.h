@@ -21,7 +21,7 @@ class KernelCarrier final : public Carrier {
 
   std::optional<DeviceBytes> make_outbox(const Message&, u32 number, std::size_t bytes) override;
   void read_taken(int peer, u32* taken) override;
-  void put(const Message& send, char* place, const Parcel& parcel) override;
+  bool put(const Message& send, char* place, const Parcel& parcel) override;
   bool has_come(int source, const Parcel& parcel) override;
   bool waits_on_device() const override { return true; }
   void get(const Message& receive, const Parcel& parcel, Stream stream) override;

@@ -49,10 +49,17 @@ void NcclCarrier::hear(int peer, const std::byte* note, std::size_t bytes) {
   woken_.notify_one();
 }
 
+void NcclCarrier::ask_ferry_to_tell(int peer, const Note& note) {
+  std::lock_guard lock(mutex_);
+  to_tell_.emplace_back(peer, note);
+  news_ = true;
+  woken_.notify_one();
+}
+
 // Only the send that asks waits for the answer. If that is late, later ones look for it.
 std::optional<DeviceBytes> NcclCarrier::make_outbox(const Message& send, u32 number,
                                                     std::size_t bytes) {
-  constexpr double kLongestWait = 30;
+  constexpr double kLongestWait = 5;
   End& end = end_for(send.peer, false);
   const bool asks = !end.growth.valid();
   const auto settled = [&](double) {
@@ -65,13 +72,11 @@ std::optional<DeviceBytes> NcclCarrier::make_outbox(const Message& send, u32 num
   };
   try {
     if (asks) {
-      Note note{Note::kGrow, true, u32(bytes), 0, {}};
+      Note note{Note::kGrow};
+      note.load.bytes = bytes;
       if (number == 0) note.names = {new_nccl_name(), new_nccl_name()};
       end.growth = end.line->grow(bytes, note.names);
-      std::lock_guard lock(mutex_);
-      to_tell_.emplace_back(end.peer, note);
-      news_ = true;
-      woken_.notify_one();
+      ask_ferry_to_tell(end.peer, note);
     }
     const double seconds = asks ? std::min(send.timeout, kLongestWait) : 0;
     if (!poll_until(settled, seconds, send.interrupt)) return std::nullopt;
@@ -91,21 +96,48 @@ void NcclCarrier::read_taken(int peer, u32* taken) {
   std::copy(std::begin(end.numbers), std::end(end.numbers), taken);
 }
 
-// Has the ferry go on with a parcel, after what `stream` holds now.
-void NcclCarrier::hand_over(End& end, const Load& load, Stream stream) {
+// The notes of a round take about as long as the host does for this much.
+std::size_t NcclCarrier::least_bytes() const { return 1 << 20; }
+
+bool NcclCarrier::put(const Message& send, char* place, const Parcel& parcel) {
+  // Several of the longest naps at the receiver; and the last parcel may be on a slow network.
+  constexpr double kPatience = 0.1, kBytesPerSecond = 1e8;
+  End& end = end_for(send.peer, false);
+  const Load load = load_of(parcel, send.buffer);
+  const auto wait_while = [&](Stage one, Stage other, double seconds) {
+    const auto over = [&](double) {
+      health_.check();
+      const Stage stage = end.stage;
+      return stage != one && stage != other;
+    };
+    poll_until(over, seconds, send.interrupt);
+  };
+  copy_and_wait(place, send.buffer.data, load.bytes, send.stream);
+  wait_while(Stage::Agreed, Stage::Launched, kPatience + end.last_bytes / kBytesPerSecond);
+  bool goes = end.stage == Stage::Idle;
+  if (goes) {
+    end.timeout = send.gpu_timeout;
+    end.last_bytes = load.bytes;
+    end.stage = Stage::Offered;
+    const Finally withdraw([&] {
+      Stage offered = Stage::Offered;
+      goes = !end.stage.compare_exchange_strong(offered, Stage::Withdrawn);
+    });
+    ask_ferry_to_tell(end.peer, {Note::kOffer, true, load, float(send.gpu_timeout)});
+    wait_while(Stage::Offered, Stage::Offered, kPatience);
+    wait_while(Stage::Agreed, Stage::Agreed, kPatience);
+  }
+  if (!goes) end.numbers[load.slot] = load.number;
+  return goes;
+}
+
+// Has the ferry tell the sender, after what `stream` holds now.
+void NcclCarrier::mark_taken(End& end, const Load& load, Stream stream) {
   Copy copy{load, stream, mark(stream)};
   std::lock_guard lock(mutex_);
   end.new_copies.push_back(std::move(copy));
-  unsent_ += !end.receives;
   news_ = true;
   woken_.notify_one();
-}
-
-void NcclCarrier::put(const Message& send, char* place, const Parcel& parcel) {
-  End& end = end_for(send.peer, false);
-  end.timeout = send.gpu_timeout;
-  PG_CUDA(cuMemcpyAsync, place, send.buffer.data, send.buffer.bytes(), send.stream);
-  hand_over(end, load_of(parcel, send.buffer), send.stream);
 }
 
 bool NcclCarrier::has_come(int source, const Parcel& parcel) {
@@ -128,19 +160,26 @@ void NcclCarrier::get(const Message& receive, const Parcel& parcel, Stream strea
   End& end = end_for(receive.peer, true);
   const Load load = load_of(parcel, receive.arrived);
   PG_CUDA(cuMemcpyAsync, receive.buffer.data, place_of(end, load), load.bytes, stream);
-  hand_over(end, load, stream);
+  mark_taken(end, load, stream);
 }
 
 void NcclCarrier::download(const Message& receive, const Parcel& parcel, std::byte* to) {
   End& end = end_for(receive.peer, true);
   const Load load = load_of(parcel, receive.arrived);
   copy_and_wait(to, place_of(end, load), load.bytes, stream_.get());
-  hand_over(end, load, stream_.get());
+  mark_taken(end, load, stream_.get());
 }
 
 bool NcclCarrier::can_capture(int peer, bool receives) {
   End& end = end_for(peer, receives);
-  return end.line->box(0).base && (receives || end.peers_boxes);
+  const auto open = [&] { return end.line->box(0).base && (receives || end.peers_boxes); };
+  // The message before the capture may not have waited for that.
+  const auto settled = [&](double) {
+    health_.check();
+    return open() || end.refused || !(end.line->growing() || end.line->box(0).base);
+  };
+  poll_until(settled, Line::kLongestTest, nullptr);
+  return open();
 }
 
 void NcclCarrier::capture(const Message& message, bool receives, const Capture& capture) {
@@ -161,8 +200,8 @@ double NcclCarrier::inspect(End& end, double time, bool probe) {
   // A wait this young may be for a peer that only left after doing its part.
   constexpr double kGrace = 0.5;
   Replays& replays = end.line->replays();
-  const u32 rounds = end.rounds;
-  if (std::exchange(end.seen_rounds, rounds) != rounds || rounds % 2 == 0) end.round_since = time;
+  const u32 turns = end.turns;
+  if (std::exchange(end.seen_turns, turns) != turns || turns % 2 == 0) end.round_since = time;
   if (!replays.still_waits()) end.replay_since = time;
   const double in_round = time - end.round_since, in_replay = time - end.replay_since;
   const double waited = std::max(in_round, in_replay);

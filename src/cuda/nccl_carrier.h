@@ -1,11 +1,15 @@
-// Messages over NCCL. Each end has a thread, the ferry, which moves parcels from the sender's
+// Messages over NCCL. Each end has a thread, the ferry, which moves a parcel from the sender's
 // outbox to the same place in an inbox of the receiver, whether or not a receive is posted. So
-// matching stays the mailbox's, and a stream only ever copies within its GPU.
+// matching stays the mailbox's, and a caller's stream only ever copies within its GPU.
 //
-// A NCCL kernel spins until its partner runs, and meanwhile holds up whoever frees memory, loads a
-// module or waits for the device, and perhaps other streams. So neither end launches before the
-// data is ready and both have agreed to. The lower rank proposes, and takes no other turn until it
-// has the answer: all ranks then launch in one order, and none waits in a circle.
+// Streams share a few hardware queues, and freeing memory or loading a module holds up every launch
+// until the device is idle. So a kernel that waits for a peer can keep any later one from starting,
+// on any stream. Three rules keep a transfer out of a circle of such waits:
+// - A send returns only when its transfer is launched, ahead of whatever its caller launches next.
+// - Nothing is launched before the data is ready and the receiver's queue is seen to be clear. If
+//   that takes long, the message goes through the host.
+// - The lower rank proposes, and takes no other turn until it has the answer. So all ranks launch
+//   their transfers in one order.
 #pragma once
 
 #include <deque>
@@ -26,7 +30,8 @@ class NcclCarrier final : public Carrier {
 
   std::optional<DeviceBytes> make_outbox(const Message&, u32 number, std::size_t bytes) override;
   void read_taken(int peer, u32* taken) override;
-  void put(const Message& send, char* place, const Parcel& parcel) override;
+  std::size_t least_bytes() const override;
+  bool put(const Message& send, char* place, const Parcel& parcel) override;
   bool has_come(int source, const Parcel& parcel) override;
   bool waits_on_device() const override { return false; }
   void get(const Message& receive, const Parcel& parcel, Stream stream) override;
@@ -50,25 +55,35 @@ class NcclCarrier final : public Carrier {
   };
 
   struct Note {
-    static constexpr u32 kMostLoads = 16;
-    enum Kind : u32 { kGrow, kGrown, kRefused, kOffer, kPropose, kAccept, kLanded, kTaken };
+    enum Kind : u32 {
+      kGrow,
+      kGrown,
+      kRefused,
+      kOffer,
+      kClear,
+      kPropose,
+      kAccept,
+      kWithdraw,
+      kLanded,
+      kTaken
+    };
 
     Kind kind;
-    u32 from_sender;
-    u32 count;  // of loads, or the bytes to grow by
-    float timeout;
-    union {
-      Load loads[kMostLoads];
-      Line::Names names;
-    };
+    u32 from_sender = false;
+    Load load = {};  // of kGrow, only the bytes
+    float timeout = 0;
+    Line::Names names = {};
   };
 
-  // A copy into or out of a box.
+  // A copy out of an inbox.
   struct Copy {
     Load load;
     Stream stream;
     OwnedEvent done;
   };
+
+  // Of a line's round. Only a sender's caller enters the first two.
+  enum class Stage { Offered, Withdrawn, Agreed, Launched, Idle };
 
   // This rank's end of a line.
   struct End {
@@ -83,19 +98,20 @@ class NcclCarrier final : public Carrier {
     std::atomic<u32> peers_boxes{0};
     std::atomic<bool> refused{false}, awaited{false};
     std::atomic<double> timeout{0};
-    std::atomic<u32> rounds{0};  // odd from an offer until it has landed
+    std::size_t last_bytes = 0;  // a sender's caller's
+    std::atomic<Stage> stage{Stage::Idle};
+    std::atomic<u32> turns{0};   // odd from a turn until its round is over
     std::list<Copy> new_copies;  // under the carrier's lock
 
     // The ferry's; but a sender's growth is its caller's.
     std::shared_future<void> growth;
     std::list<Copy> copies;
     std::deque<Note> unsent_notes;
-    Note offer;
-    bool launched = false;
-    OwnedEvent landing;
+    Load load;
+    OwnedEvent probe, landing;
 
     // The watcher's.
-    u32 seen_rounds = 0;
+    u32 seen_turns = 0;
     double round_since = 0, replay_since = 0;
   };
 
@@ -105,7 +121,8 @@ class NcclCarrier final : public Carrier {
 
   End& end_for(int peer, bool receives);
   std::vector<End*> ends();
-  void hand_over(End& end, const Load& load, Stream stream);
+  void ask_ferry_to_tell(int peer, const Note& note);
+  void mark_taken(End& end, const Load& load, Stream stream);
   char* place_of(End& end, const Load& load);
 
   // In nccl_ferry.cpp.
@@ -113,11 +130,12 @@ class NcclCarrier final : public Carrier {
   bool step();
   void answer(int peer, const Note& note);
   void tell(End& end, Note note);
-  void tell(End& end, Note::Kind kind) { tell(end, {kind, 0, 0, 0, {}}); }
   void flush(End& end);
   bool report_growth(End& end);
+  bool report_round(End& end);
   bool report_copies(End& end);
-  void begin_round(End& end, const Note& offer);
+  void commit_or_withdraw(End& end);
+  bool proposes(const End& end) const { return health_.topology().rank < end.peer; }
   void take_turns();
   void launch(End& end);
   void end_round(End& end);

@@ -39,14 +39,19 @@ void Line::connect(const Names& names) {
 // NCCL connects two ranks inside their first transfer, so no later one waits on the host.
 void Line::test(Communicator& communicator) {
   constexpr u32 kWord = 0x70677574;
-  constexpr double kSeconds = 10;
   if (aborted_) fail(ErrorKind::Backend, "the group has ended");
   u32& word = *static_cast<u32*>(page_);
   word = receives_ ? 0 : kWord;
   communicator.transfer(receives_, &word, sizeof word, stream());
-  if (!poll_until([&](double) { return is_idle(stream()); }, kSeconds, nullptr) || word != kWord) {
+  if (!poll_until([&](double) { return is_idle(stream()); }, kLongestTest, nullptr) ||
+      word != kWord) {
     fail(ErrorKind::Backend, "NCCL failed its self-test");
   }
+}
+
+bool Line::growing() {
+  std::lock_guard lock(mutex_);
+  return growth_.valid() && !has_ended(growth_);
 }
 
 DeviceBytes Line::box(u32 number) {
@@ -64,7 +69,7 @@ void Line::free(const std::vector<std::shared_ptr<Line>>& lines) {
   std::vector<Line*> settled;
   std::vector<std::future<void>> ends;
   for (const std::shared_ptr<Line>& line : lines) {
-    if (line->growth_.valid() && !has_ended(line->growth_)) continue;
+    if (line->growing()) continue;
     settled.push_back(line.get());
     ends.push_back(line->eager_.destroy());
     ends.push_back(line->captured_.destroy());

@@ -14,6 +14,7 @@ namespace pgcore::cuda {
 class Line : public std::enable_shared_from_this<Line> {
  public:
   using Names = std::array<NcclName, 2>;
+  static constexpr double kLongestTest = 30;  // seconds
 
   Line(int device, bool receives)
       : device_(device), receives_(receives), replays_(captured_, receives) {}
@@ -21,6 +22,7 @@ class Line : public std::enable_shared_from_this<Line> {
   // Adds a box on a thread, and connects the line before the first. That needs the other end to do
   // the same, and may never end otherwise.
   std::shared_future<void> grow(std::size_t bytes, const Names& names);
+  bool growing();
   // Null if there is none of that number.
   DeviceBytes box(u32 number);
 

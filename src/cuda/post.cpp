@@ -57,12 +57,13 @@ std::vector<Stream> Post::take_streams() {
 bool Post::make_room(Outboxes& outboxes, const Message& message, Parcel& parcel) {
   constexpr double kHostLatency = 50e-6, kHostBytesPerSecond = 2e9;
   const std::size_t bytes = message.buffer.bytes();
+  // Even for a short message, since a capture of it may follow.
   if (const std::size_t size = outboxes.wanted(bytes)) {
     if (const auto made = carrier_->make_outbox(message, outboxes.count(), size)) {
       outboxes.add(*made);
     }
   }
-  if (!outboxes.could_hold(bytes)) return false;
+  if (bytes < carrier_->least_bytes() || !outboxes.could_hold(bytes)) return false;
   bool found = outboxes.take(bytes, parcel);
   double busy_at = 0;
   const auto settled = [&](double waited) {
@@ -85,7 +86,8 @@ void Post::pack(Message& message) {
   const std::unique_lock lock(peer.sending, std::try_to_lock);
   Parcel parcel;
   if (!lock || !make_room(peer.outboxes, message, parcel)) return;
-  carrier_->put(message, peer.outboxes.newest() + parcel.offset, parcel);
+  if (!carrier_->put(message, peer.outboxes.newest() + parcel.offset, parcel)) return;
+  ++parcels_;
   note_stream(message.stream);
   message.heap = Buffer(sizeof parcel);
   std::memcpy(message.heap.data(), &parcel, sizeof parcel);

@@ -38,6 +38,8 @@ class Post {
 
   // The streams that messages have been queued on since the last time.
   std::vector<Stream> take_streams();
+  // How many sends have stayed on the GPU, outside graphs.
+  long parcels() const { return parcels_; }
   // As in Carrier.
   bool sending() { return started_ && carrier_->sending(); }
   void check() {
@@ -65,6 +67,7 @@ class Post {
   GraphCount* graphs_ = nullptr;
   std::unique_ptr<Carrier> carrier_;
   std::atomic<bool> started_{false};
+  std::atomic<long> parcels_{0};
 
   std::mutex mutex_;
   std::map<int, Peer> peers_;

@@ -178,7 +178,9 @@ def other_calls(world):
     rank = world.rank
     parts = inputs(world, (world.size, 5), torch.int64)
     assert_same(world.allreduce(parts[rank].clone(), "max"), torch.stack(parts).amax(0))
-    for name in set(core.COLLECTIVES) - {"barrier"}:
+    for name in core.COLLECTIVES:
+        if name in ("barrier", "allreduce_coalesced") or name.endswith("_object"):
+            continue  # they have no buffer, or become the others
         for dtype in core.DTYPES:
             x = torch.empty(world.size, dtype=getattr(torch, dtype), device="cuda")
             assert "CUDA kernel" in world.explain(name, x), (name, dtype)

@@ -1,6 +1,7 @@
 """Messages from GPU to GPU."""
 
 import asyncio
+import itertools
 import runpy
 import time
 from pathlib import Path
@@ -16,6 +17,10 @@ SLEEP_CYCLES = 400_000_000  # about 0.2 s
 
 def data(count, seed, dtype=torch.uint8):
     return draw((count,), dtype, seed)
+
+
+def parcels(group):
+    return group._cuda.native.parcels()
 
 
 def everyone_sends_first(world):
@@ -51,20 +56,22 @@ def nobody_waits(world):
             assert is_busy()
         else:
             group.recv(out, 0, timeout=0.1)
-            assert is_busy() or group.local_size == 1  # over NCCL, it waits for the data
+            assert is_busy()
             assert_same(out, x)
 
 
-def test_neither_end_waits_for_its_gpu(carried):
-    carried(2).run(nobody_waits)
+def test_neither_end_waits_for_the_gpu(two_gpus):
+    two_gpus.run(nobody_waits)
 
 
 def unreceived(world):
     """The sender's whole GPU comes to rest, and its next kernel loads, with no receive posted."""
     with ready(world) as group:
         x, out = data(8 << 20, 1), data(8 << 20, 2)
+        before = parcels(group)
         for _ in range(3):
             group.send(x, 1 - group.rank)
+        assert parcels(group) > before
         group.synchronize()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -75,6 +82,31 @@ def unreceived(world):
 
 def test_a_send_leaves_nothing_on_the_gpu_that_waits_for_its_receive(carried):
     carried(2).run(unreceived)
+
+
+def around_a_collective(world):
+    """The sum waits on the GPU, with work and a wait for the whole device behind it."""
+    with ready(world) as group:
+        x, ones = data(8 << 20, 1), group.allreduce(torch.zeros(8, device="cuda"))
+        for sender, sums_first in itertools.product((0, 1), (False, True)):
+            torch.cuda.synchronize()
+            world.barrier()
+            if group.rank == sender:
+                time.sleep(0.05)
+                group.send(x, 1 - sender)
+            elif not sums_first:
+                assert_same(group.recv(src=sender).data, x)
+            group.allreduce(ones.fill_(1)).add_(1)
+            spare = torch.empty(64 << 20, device="cuda")
+            del spare
+            torch.cuda.empty_cache()
+            if group.rank != sender and sums_first:
+                assert_same(group.recv(src=sender).data, x)
+            assert ones.tolist() == [3] * 8
+
+
+def test_a_message_and_a_collective_pass_each_other(carried):
+    carried(2).run(around_a_collective)
 
 
 def waits_in_slices(world):
@@ -93,8 +125,8 @@ def waits_in_slices(world):
         group.barrier()
 
 
-def test_a_wait_for_a_busy_senders_data_keeps_its_timeout(carried):
-    carried(2).run(waits_in_slices)
+def test_a_wait_for_a_busy_senders_data_keeps_its_timeout(two_gpus):
+    two_gpus.run(waits_in_slices)
 
 
 def beyond_capacity(world):
@@ -117,7 +149,7 @@ def test_messages_past_the_outbox_keep_their_order(carried):
 
 
 def every_receiver(world):
-    x = draw((6, 50), torch.bfloat16, 4)
+    x = draw((6, 100_000), torch.bfloat16, 4)
     with ready(world) as group:
         if group.rank == 0:
             for asynchronous in (False, True):
@@ -127,8 +159,8 @@ def every_receiver(world):
         with pytest.raises(pgutils.MismatchError, match="can still be received"):
             group.recv(x[1:].clone(), 0, 7)
         for asynchronous in (False, True):
-            strided = x.new_zeros(6, 100)[:, ::2]
-            on_host = torch.zeros(6, 100, dtype=x.dtype)[:, ::2]
+            strided = x.new_zeros(6, 200_000)[:, ::2]
+            on_host = torch.zeros(6, 200_000, dtype=x.dtype)[:, ::2]
             for out in (None, on_host.contiguous(), on_host, strided, x * 0, x * 0):
                 got = group.recv(out, None, None, async_op=asynchronous)
                 got = got.wait() if asynchronous else got

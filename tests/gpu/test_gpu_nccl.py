@@ -74,22 +74,22 @@ def message_fails(world, how):
         x, pids = torch.ones(1 << 20, device="cuda"), world.allgather_object(os.getpid())
         start = time.monotonic()
         if world.rank == 1 and how == "aborts":
-            torch.cuda._sleep(1_000_000_000)
             group.send(x, 0)
             time.sleep(0.1)
             group.abort("enough")
         elif world.rank == 0 and how == "aborts":
             with pytest.raises(pgutils.PeerError, match="enough"):
-                group.recv(x.zero_(), 1)
+                for _ in range(2):
+                    group.recv(x.zero_(), 1)
             assert not x.any()
         elif world.rank == 0:
             os.kill(pids[1], signal.SIGSTOP)
             try:
                 time.sleep(0.1)
-                group.send(x, 1)
-                torch.cuda.synchronize()
                 with pytest.raises(pgutils.TimeoutError) as caught:
-                    group.synchronize()
+                    for _ in range(100):
+                        group.send(x, 1)
+                torch.cuda.synchronize()
             finally:
                 os.kill(pids[1], signal.SIGCONT)
             assert caught.value.ranks == [1]

@@ -56,7 +56,7 @@ inline int queue(void* stream, std::function<bool()> step) {
 
 struct Device {
   int launched = 0, ended = 0;  // transfers
-  bool full = false, nccl_fails = false, nccl_stalls = false;
+  bool blocked = false, full = false, nccl_fails = false, nccl_stalls = false;
 };
 inline Device g_devices[8];
 inline Device& device() { return g_devices[t_contexts.back() - 1]; }
@@ -129,6 +129,11 @@ int cuMemFree_v2(void* memory) { return free(memory), 0; }
 int cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* stream) {
   return stand_in::queue(stream, [=] { return std::memcpy(to, from, bytes), true; });
 }
+int cuMemsetD32Async(std::uint32_t* to, unsigned word, std::size_t count, void* stream) {
+  return stand_in::queue(stream, [=, &on = stand_in::device()] {
+    return !on.blocked && std::fill_n(to, count, word);
+  });
+}
 int cuStreamCreate(void** stream, unsigned) { return *stream = new stand_in::Stream, 0; }
 int cuStreamDestroy_v2(void*) { return 0; }
 int cuStreamQuery(stand_in::Stream* stream) {
@@ -159,7 +164,6 @@ UNUSED(cuCtxSynchronize)
 UNUSED(cuModuleGetFunction)
 UNUSED(cuLaunchKernelEx)
 UNUSED(cuLaunchHostFunc)
-UNUSED(cuMemsetD32Async)
 UNUSED(cuStreamUpdateCaptureDependencies)
 UNUSED(cuUserObjectCreate)
 UNUSED(cuGraphRetainUserObject)

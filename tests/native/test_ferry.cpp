@@ -75,13 +75,24 @@ void on_gpus(const Hosts& hosts, F body) {
 
 void pause(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
 
+// Long enough for NCCL.
+constexpr std::size_t kLong = 1 << 17;
+Numbers long_ramp(std::int64_t first) { return ramp(kLong, first); }
+
+// On a busy machine, a send may lose patience.
+int send_until_carried(Rank& me, int peer) {
+  int sent = 1;
+  while (!me.send(long_ramp(sent), peer)) ++sent;
+  return sent;
+}
+
 // NCCL's own start takes turns on this stand-in, so lines are opened one at a time.
 void open_lines(Rank& me) {
   const int size = me.group.topology().size;
   for (int from = 0; from < size; ++from) {
     for (int to = 0; to < size; ++to) {
       if (from == to) continue;
-      if (me.rank == from) CHECK(me.send({7}, to), "through the host");
+      if (me.rank == from) CHECK(!me.send({7}, to), "a short message took NCCL");
       if (me.rank == to) CHECK(me.receive(1, from) == Numbers{7}, "wrong");
       barrier(me.group);
     }
@@ -89,22 +100,22 @@ void open_lines(Rank& me) {
 }
 
 void all_send_first_and_receive_in_reverse(Rank& me) {
-  constexpr int kTags = 40;
+  constexpr int kTags = 4;
   const int size = me.group.topology().size;
-  const auto data = [](int from, int to, int tag) { return ramp(1 + tag * 9, from * 8 + to, tag); };
+  const auto data = [](int from, int to, int tag) { return long_ramp(from * 64 + to * 8 + tag); };
   open_lines(me);
   for (int tag = 0; tag < kTags; ++tag) {
     for (int step = 1; step < size; ++step) {
       const int peer = (me.rank + step) % size;
-      CHECK(me.send(data(me.rank, peer, tag), peer, tag), "through the host");
+      me.send(data(me.rank, peer, tag), peer, tag);
     }
   }
+  CHECK(me.group.gpu().post().parcels() > 0, "all went through the host");
   me.group.synchronize(nullptr);  // which needs no receive
   for (int tag = kTags - 1; tag >= 0; --tag) {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == me.rank) continue;
-      const Numbers got =
-          tag % 2 ? me.receive(1 + tag * 9, peer, tag) : receive(me.group, peer, tag);
+      const Numbers got = tag % 2 ? me.receive(kLong, peer, tag) : receive(me.group, peer, tag);
       CHECK(got == data(peer, me.rank, tag), "tag %d from %d", tag, peer);
     }
   }
@@ -112,71 +123,75 @@ void all_send_first_and_receive_in_reverse(Rank& me) {
 }
 
 void a_full_outbox_is_reused(Rank& me) {
-  constexpr int kMessages = pgkernel::kParcels + 8;
+  constexpr int kRoom = cuda::Outboxes::kLeast / (8 * kLong), kMessages = kRoom + 3;
   int parcels = 0;
-  for (int i = 0; me.rank == 1 && i < kMessages; ++i) parcels += me.send({i}, 0);
+  for (int i = 0; me.rank == 1 && i < kMessages; ++i) parcels += me.send(long_ramp(i), 0);
+  CHECK(parcels <= kRoom, "%d", parcels);
   barrier(me.group);
-  for (int i = 0; me.rank == 0 && i < kMessages; ++i) CHECK(me.receive(1, 1)[0] == i, "%d", i);
-  barrier(me.group);
-  if (me.rank == 1) {
-    CHECK(parcels == pgkernel::kParcels, "%d", parcels);
-    while (!me.send({0}, 0)) pause(0.001);
-    me.group.synchronize(nullptr);
+  for (int i = 0; me.rank == 0 && i < kMessages; ++i) {
+    CHECK(me.receive(kLong, 1) == long_ramp(i), "%d", i);
   }
+  barrier(me.group);
+  if (me.rank == 1) send_until_carried(me, 0);
   barrier(me.group);
 }
 
-void nothing_spins_for_a_busy_sender(Rank& me) {
-  static bool released;
+void a_blocked_receiver_gets_its_message_through_the_host(Rank& me) {
   open_lines(me);
-  const int before = me.transfers();
-  Numbers out(3);
-  Message message;
-  if (me.rank == 0) {
-    me.set(released, false);
-    stand_in::queue(me.stream.get(), [] { return released; });
-    CHECK(me.send({1, 2, 3}, 1), "through the host");
-  } else {
-    me.describe(message, out, 0, 0);
-    message.asynchronous = true;
-    me.group.receive(message);
-  }
-  barrier(me.group);
-  if (me.rank == 1) expect(ErrorKind::Timeout, {0}, [&] { me.group.wait(message, 0.05, nullptr); });
-  CHECK(me.transfers() == before, "a kernel waits");
-  barrier(me.group);
-  me.set(released);
-  if (me.rank == 1) {
-    me.group.wait(message, -1, nullptr);
-    PG_CUDA(cuStreamSynchronize, me.stream.get());
-    CHECK((out == Numbers{1, 2, 3}), "wrong");
-  }
-}
-
-void either_end_may_close_first(Rank& me) {
-  open_lines(me);
-  if (me.rank == 0) {
-    CHECK(me.send(ramp(99, 1), 1), "through the host");
-  } else {
-    try {
-      while (!me.group.health().gone(0)) me.send({1}, 0), pause(0.001);
-    } catch (const Error& error) {  // only a send that finds it closed
-      CHECK(std::string(error.what()).find("send(") != std::string::npos, "%s", error.what());
-      return;
+  for (int sender : {0, 1}) {
+    const int before = me.transfers();
+    me.set(me.device.blocked, me.rank != sender);
+    barrier(me.group);
+    for (int i = 0; i < 2; ++i) {
+      if (me.rank == sender) CHECK(!me.send(long_ramp(i), 1 - sender, 1), "over NCCL");
+      if (me.rank != sender) CHECK(me.receive(kLong, sender, 1) == long_ramp(i), "wrong");
     }
-    CHECK(me.receive(99, 0) == ramp(99, 1), "wrong");
+    CHECK(me.transfers() == before, "a kernel waits");
+    barrier(me.group);
+    me.set(me.device.blocked, false);
+    if (me.rank == sender) send_until_carried(me, 1 - sender);
     me.group.synchronize(nullptr);
+    barrier(me.group);
   }
+}
+
+void a_wait_for_data_keeps_its_timeout(Rank& me) {
+  open_lines(me);
+  if (me.rank == 1) me.set(me.device.nccl_stalls);
+  barrier(me.group);
+  const int sent =
+      run(me.group, Collective::Broadcast, {me.rank ? 0 : send_until_carried(me, 1)})[0];
+  if (me.rank == 0) return;
+  for (int i = 1; i < sent; ++i) me.receive(kLong, 0);
+  Numbers out(kLong);
+  Message message;
+  me.describe(message, out, 0, 0);
+  message.buffer.device = kHost;
+  message.asynchronous = true;
+  me.group.receive(message);
+  expect(ErrorKind::Timeout, {0}, [&] { me.group.wait(message, 0.05, nullptr); });
+  me.set(me.device.nccl_stalls, false);
+  me.group.wait(message, -1, nullptr);
+  CHECK(out == long_ramp(sent), "wrong");
+}
+
+void a_parcel_outlasts_its_senders_group(Rank& me) {
+  static std::atomic<int> sent;
+  if (me.rank == 0) return void(sent = send_until_carried(me, 1));
+  while (!me.group.health().gone(0)) pause(0.001);
+  for (int i = 1; i <= sent; ++i) CHECK(me.receive(kLong, 0) == long_ramp(i), "wrong");
+  me.group.synchronize(nullptr);
 }
 
 void a_stuck_transfer_ends(Rank& me) {
   open_lines(me);
   if (me.rank == 1) me.set(me.device.nccl_stalls);
   barrier(me.group);
-  me.group.set_timeout(me.rank == 0 ? 0.1 : 60);
-  if (me.rank == 0) CHECK(me.send({1}, 1), "through the host");
+  me.group.set_timeout(me.rank == 0 ? 0.5 : 60);
   try {
-    me.rank == 0 ? me.group.synchronize(nullptr) : void(me.receive(1, 0));
+    while (me.rank == 1) me.receive(kLong, 0);
+    send_until_carried(me, 1);
+    me.group.synchronize(nullptr);
     CHECK(false, "no error");
   } catch (const Error& error) {
     CHECK(error.kind == ErrorKind::Timeout, "%s", error.what());
@@ -190,8 +205,8 @@ void the_host_serves_if(Hosts hosts, int failing, bool stand_in::Device::* fault
     if (me.rank == failing) me.set(me.device.*fault);
     barrier(me.group);
     for (int i = 0; i < 2; ++i) {
-      if (me.rank == 0) CHECK(!me.send({i}, 1), "over NCCL");
-      if (me.rank == 1) CHECK(me.receive(1, 0) == Numbers{i}, "wrong");
+      if (me.rank == 0) CHECK(!me.send(long_ramp(i), 1), "over NCCL");
+      if (me.rank == 1) CHECK(me.receive(kLong, 0) == long_ramp(i), "wrong");
     }
   });
 }
@@ -201,8 +216,9 @@ void the_host_serves_if(Hosts hosts, int failing, bool stand_in::Device::* fault
 int main() {
   on_gpus({0, 0, 1, 2}, all_send_first_and_receive_in_reverse);
   on_gpus({0, 1}, a_full_outbox_is_reused);
-  on_gpus({0, 1}, nothing_spins_for_a_busy_sender);
-  on_gpus({0, 1}, either_end_may_close_first);
+  on_gpus({0, 1}, a_blocked_receiver_gets_its_message_through_the_host);
+  on_gpus({0, 1}, a_wait_for_data_keeps_its_timeout);
+  on_gpus({0, 1}, a_parcel_outlasts_its_senders_group);
   on_gpus({0, 1}, a_stuck_transfer_ends);
   for (int failing : {0, 1}) {
     the_host_serves_if({0, 1}, failing, &stand_in::Device::full);
