@@ -188,18 +188,19 @@ class CudaState:
 
     def _open_post(self, device: int) -> None:
         """It ends with an exchange, after which a peer may send."""
-        peers, native = self._peers, self.native
-        try:
-            if self._workspace is not None and self._topology.all_share:
+        peers = self._peers
+        if self._workspace is not None and self._topology.all_share:
+            try:
                 self._outboxes = Outboxes(peers, device)
-                module = driver.module(device, compiler.Variant(peers.size))
-                native.carry_by_kernels(int(module), self._outboxes)
-            elif peers.size > 1 and not self._no_nccl:
-                native.carry_by_nccl()
-                self._has_lines = True
-            peers.gather(None)
-        except Unavailable as why:
-            _config.log.warning("CUDA messages go through the host, since %s", why)
+            except Unavailable as why:
+                _config.log.warning("CUDA messages cannot use peer memory, since %s", why)
+        if self._outboxes is not None:
+            module = driver.module(device, compiler.Variant(peers.size))
+            self.native.carry_by_kernels(int(module), self._outboxes)
+        elif peers.size > 1 and not self._no_nccl:
+            self.native.carry_by_nccl()
+            self._has_lines = True
+        peers.gather(None)
 
     def _settle(self) -> None:
         self.native.settle(

@@ -117,6 +117,8 @@ def on_gpu(world, ranks, todo, rung):
 
 def for_gpu(todo, ranks, rung, captured):
     """A forced algorithm is an error where our kernels cannot serve. A graph needs the sizes."""
+    if captured:
+        yield Case("broadcast")  # a captured message needs a collective before it
     for case in todo:
         if rung != "kernels":
             case = dataclasses.replace(case, algorithm=None, shared=False)
