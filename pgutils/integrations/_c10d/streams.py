@@ -51,7 +51,7 @@ def aside(outputs: list[Tensor], used: list[Tensor], call: Callable[[core.Aside]
     return StreamWork(outputs, stream, native)
 
 
-def allreduce_aside(group: Group, x: Tensor, op: str) -> Work:
+def allreduce_aside(group: Group, x: Tensor, op: str | None) -> Work:
     """The same for a contiguous tensor, with which torch has nothing to do on that stream."""
     device = x.get_device()
     stream, address = _side_stream(device)
