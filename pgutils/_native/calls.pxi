@@ -59,7 +59,7 @@ cdef int refuse_call(Group group, Call* call, Work work, object error) except -1
 cdef object collective(
     Group group, Collective what, object x, object out, object timeout, bint async_op,
     object op=None, object root=None, object dim=None, object sizes=None, object send_sizes=None,
-    object algorithm=None, bint allow_zero=False
+    object algorithm=None, bint allow_zero=False, Aside aside=None
 ):
     cdef Call local
     cdef Work work = new_call_work(group) if async_op else None
@@ -97,6 +97,8 @@ cdef object collective(
                     _arguments.warn_of_buffers_in(x, name(what).decode())
         if call.on_device():
             source, owner, strided = place_on_device(group, call, source, owner)
+            if aside is not None:
+                call.aside, call.stream = True, <void*>aside.stream
             if target is None:
                 target = owner
         # A queued call cannot use the caller's stream, so only a blocking one may find a GPU later.

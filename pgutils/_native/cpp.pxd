@@ -127,6 +127,7 @@ cdef extern from "call/call.h" namespace "pgcore" nogil:
         Fusion fusion
         const CoalescedBuffers* coalesced
         cbool follows
+        cbool aside
         void* stream
         double timeout
         Interrupt interrupt

@@ -59,6 +59,7 @@ struct Call {
   Algorithm algorithm = Algorithm::Auto;
   Transfer transfer = Transfer::Any;
   bool follows = false;  // a further step of the caller's last call, with no number of its own
+  bool aside = false;    // an asynchronous CUDA call of torch.distributed, on its side stream
   std::int64_t root = 0;
   std::int64_t dim = 0;
 

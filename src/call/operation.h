@@ -51,10 +51,11 @@ struct QueuedCall : Operation {
   bool finished_by_close = true;
 };
 
-// Callers' tags are not negative. The other negative tags serve set-up, and from kFirstPartTag
-// down, the tensors of objects.
+// Callers' tags are not negative. The other negative tags serve set-up, Mailbox::tell, and from
+// kFirstPartTag down, the tensors of objects.
 inline constexpr std::int64_t kAnyTag = -1;
 inline constexpr std::int64_t kFirstPartTag = -(std::int64_t{1} << 62);
+inline constexpr std::int64_t kNoteTag = kFirstPartTag + 1;
 inline constexpr std::int64_t kAnySource = -1;
 
 // A send or a receive.

@@ -92,6 +92,11 @@ class Group final : private cuda::Owner {
   void agree_locally(const Call& call) override;
   void run_on_host(Call& call) override;
   bool meet_or_run_on_host(Call& call, bool able, View& shape) override;
+  bool peer_skips_meeting(const Call& call) override;
+  bool tell(int peer, const void* note, std::size_t bytes) override {
+    return mailbox_.tell(peer, note, bytes);
+  }
+  void take_mail() override { mailbox_.advance(false); }
   void lend_queue(FunctionRef<void()> action) override;
 
   double or_default(double seconds) const { return seconds < 0 ? timeout() : seconds; }

@@ -222,7 +222,11 @@ bool Group::meet_or_run_on_host(Call& call, bool able, View& shape) {
   return met;
 }
 
-std::uint64_t Group::announce(const Call&) { return take_number(true); }
+std::uint64_t Group::announce(const Call& call) {
+  const std::uint64_t number = take_number(true);
+  if (call.aside) health_.wakeups().wake_all();  // see peer_skips_meeting()
+  return number;
+}
 
 void Group::agree(const Call& call) {
   ActiveCall active = start_call(call);

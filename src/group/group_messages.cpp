@@ -28,6 +28,7 @@ void Group::send(Message& message) {
   message.idles = message.timeout == kForever;
   message.longest_stall = message.timeout = or_default(message.timeout);
   health_.journal().note(message, false);
+  message.gpu_timeout = std::max(message.timeout, timeout());
   if (gpu_->begin(message, false)) return message.complete();
   mailbox_.send(message);
   if (!message.asynchronous) await_blocking(message);
@@ -103,6 +104,7 @@ void Group::await_blocking(Message& message) {
 void Group::wait(Message& message, double timeout, Interrupt interrupt) {
   if (!message.done() && health_.forked()) throw health_.failure();
   const double seconds = timeout < 0 ? message.timeout : timeout;
+  const double start = timeout < 0 ? 0 : now();
   const bool idles = timeout < 0 ? message.idles : timeout == kForever;
   if (!message.done() && !await(message, seconds, interrupt, idles)) {
     if (timeout >= 0 || mailbox_.unmatched(message)) {
@@ -110,7 +112,11 @@ void Group::wait(Message& message, double timeout, Interrupt interrupt) {
     }
     await(message, kForever, interrupt);
   }
-  if (!message.done()) gpu_->courier().finish(message, interrupt);
+  if (!message.done() &&
+      !gpu_->courier().finish(message, timeout < 0 ? kForever : start + timeout - now(),
+                              interrupt)) {
+    throw nothing_matched(health_, message.peer, mailbox_.describe(message), seconds);
+  }
   message.throw_error();
 }
 

@@ -92,8 +92,7 @@ Message& Mailbox::match(int source, std::int64_t tag, const View& shape, bool pa
 // Completes a receive whose bytes have all come. What needs a GPU is not done under our lock.
 void Mailbox::hand_over(Message& receiver) {
   const View& buffer = receiver.buffer;
-  receiver.undelivered = receiver.parcel ? buffer.present() || !receiver.keeps_parcel
-                                         : buffer.on_device() && receiver.bytes;
+  receiver.undelivered = receiver.parcel || (buffer.on_device() && receiver.bytes);
   if (receiver.undelivered && receiver.asynchronous) {
     try {
       courier_(receiver);
@@ -106,7 +105,7 @@ void Mailbox::hand_over(Message& receiver) {
     --asynchronous_;
     return health_.wakeups().wake_self();
   }
-  if (!receiver.undelivered && !receiver.parcel) {
+  if (!receiver.undelivered) {
     if (!buffer.present()) {
       receiver.keep_heap();
     } else if (receiver.heap.data()) {
@@ -124,6 +123,10 @@ bool Mailbox::consume(int source, const std::byte* record, std::size_t bytes) {
     constexpr std::size_t kTag = sizeof(std::int64_t);
     View shape;
     const std::size_t head = kTag + decode_shape(record + kTag, window(bytes, kTag, bytes), shape);
+    if (load_bytes<std::int64_t>(record) == kNoteTag) {
+      listener_(source, record + head, bytes - head);
+      return false;
+    }
     message = &match(source, load_bytes<std::int64_t>(record), shape, bool(record[kParcelMark]));
     record += head;
     bytes -= head;

@@ -226,6 +226,10 @@ class Scheduled(Exception):
     """Ends a compile before it generates code, which takes long and is not ours."""
 
 
+@pytest.mark.skipif(
+    not hasattr(overlap_scheduling, "estimate_roofline_runtime_ms"),
+    reason="this torch's scheduler times computations on a GPU, and has no analytical estimate",
+)
 def test_inductors_scheduler_uses_our_estimate(groups, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     options = config.aten_distributed_optimizations

@@ -32,6 +32,7 @@ PROGRAMS = {
     "test_reduce": (["base", "reduce"], ["plain", "asan", "aarch64"]),
     "test_core": (CORE, ["asan", "tsan", "aarch64"]),
     "test_net": (CORE, ["asan", "tsan"]),
+    "test_ferry": (CORE, ["asan", "tsan"]),
 }
 
 
@@ -52,7 +53,9 @@ def needs(*programs):
 
 def case(program, build):
     marks = [pytest.mark.slow, needs(CROSS_COMPILER, EMULATOR)] if build == "aarch64" else []
-    marks += [pytest.mark.slow] * ((program, build) == ("test_net", "asan"))
+    marks += [pytest.mark.slow] * (
+        program == "test_ferry" or (program, build) == ("test_net", "asan")
+    )
     return pytest.param(program, build, marks=marks)
 
 
@@ -88,7 +91,8 @@ def test_program(program, build, compile_once, tmp_path, arguments=()):
         sources += files
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         objects = list(threads.map(lambda source: compile_once(source, build), sources))
-    run([*compiler(build), *FLAGS, *BUILDS[build], *objects, "-ldl", "-o", tmp_path / program])
+    linking = ["-ldl", *["-rdynamic"] * (program == "test_ferry")]  # it is its own CUDA driver
+    run([*compiler(build), *FLAGS, *BUILDS[build], *objects, *linking, "-o", tmp_path / program])
     # Grace hosts often have pages of this size.
     emulator = ["env", "QEMU_PAGESIZE=65536", EMULATOR] if build == "aarch64" else []
     print(run([*emulator, tmp_path / program, *arguments]))
