@@ -14,15 +14,14 @@ class Channel {
  public:
   // The layout differs from the last launch's, so this waits until all ranks have left that.
   PG_INLINE explicit Channel(const Worker& worker)
-      : worker_(worker), buffer_packs_(channel_packs(worker.count)) {
-    worker.meet();
-  }
+      : worker_(worker), buffer_packs_(channel_packs(worker.count)), word_(worker.meet()) {}
 
   // Peers write the flags again only after this rank's next header.
   PG_INLINE ~Channel() {
     if (threadIdx.x < kRanks) store_shared(flag(worker_.info.rank, threadIdx.x), 0);
   }
 
+  PG_INLINE u64 word() const { return word_; }  // see Worker::meet
   PG_INLINE u32 step() const { return step_; }
   PG_INLINE char* to(u32 rank) const { return buffer(rank, step_); }
   PG_INLINE char* written(u32 rank) const { return buffer(rank, step_ + 1); }
@@ -62,6 +61,7 @@ class Channel {
 
   const Worker& worker_;
   const u32 buffer_packs_;
+  const u64 word_;
   u32 step_ = 0;
 };
 

@@ -48,31 +48,31 @@ struct ExpertPlan {
 // The route kernel counts in shared memory, and has this much room for the ids of all ranks.
 constexpr u32 kMaxKernelExperts = 4096;
 constexpr u32 kMaxKernelIds = 512 << 10;
-constexpr u64 kExpertInboxBytes = 18 << 20;
+constexpr u32 kRouteCounters = 12 * 1024 - 16;  // nearly 48 KiB
 
-// The kernels' own peer memory has a half for even launches and one for odd. So a launch writes to
-// its peers without waiting for them: see launch.cuh. All but `inboxes` is zero until it arrives,
-// and its reader clears it again.
-struct ExpertHalf {
-  u64 flags[kMaxWorkers][kMaxPeers];  // a cache line for each worker
-  u64 tokens[kMaxPeers];
-  u32 ids[kMaxKernelIds];
-  char inboxes[kExpertInboxBytes];
+// Divides numbers below 2^31 in two instructions, where a GPU takes twenty.
+struct Divisor {
+  u64 reciprocal;
+
+  static constexpr Divisor of(u32 divisor) {
+    return {(u64(1) << 63) / (divisor ? divisor : 1) + 1};
+  }
 };
 
 struct RouteArgs {
   LaunchInfo info;
-  Peers halves;
   ExpertPlan plan;
   const long long* ids;
   long long *counts, *offsets;  // the caller's copies
   u32 experts, max_tokens, capacity, align;
+  u32 warps, warp_entries;  // that take this rank's ids
+  Divisor by_slots, by_align;
 };
 
 // A task is the part of one token's row that a warp moves at once.
 constexpr u32 kTaskBytes = kWarp * kPackBytes;
-// Each thread has eight packs in flight, which needs more than the registers of 1,024 threads.
-constexpr u32 kTaskThreads = 512;
+// Each has eight packs in flight, which needs more than the registers of 1,024 threads.
+constexpr u32 kCombineThreads = 512;
 constexpr u32 kMaxLaunchTensors = 4;
 
 // A contiguous tensor of rows, and the new one that they go to.
@@ -83,11 +83,10 @@ struct RowTensor {
 
 struct RowArgs {
   LaunchInfo info;
-  Peers halves;
   ExpertPlan plan;
   const void* weights;  // [token][slot], or null for ones
-  u32 chunk;            // the tasks that a worker takes in one step
   u32 token_tasks;
+  Divisor by_token_tasks;
   RowTensor tensors[kMaxLaunchTensors];  // those that are not used have no bytes
 };
 

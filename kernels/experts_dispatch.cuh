@@ -5,33 +5,72 @@
 
 namespace pgkernel {
 
-// An inbox has a cell for each other rank.
+// A task has a cell for each other rank.
 struct Dispatch {
+  static constexpr Arrival kSentinels = Arrival::ExactSentinel;
   const RowArgs& args;
 
-  template <bool Direct>
-  PG_INLINE void send(const Steps& steps, const Task& task) const {
+  PG_INLINE u32 width() const { return kOthers; }
+
+  template <class Inboxes, class Task>
+  PG_INLINE void send(const Inboxes& inboxes, const Task& task) const {
     if (task.token >= args.plan.tokens) return;
-    const u32 rank = args.info.rank, slots = args.plan.slots;
-    const Pack pack = task.load<Direct>(task.in(task.token));
-    u32 owners = 0;
-    for (u32 slot = lane(); slot < slots; slot += kWarp) {
-      const int place = load_int(task.places + rank * slots + slot);
-      if (place < kNoExpert) owners |= 1u << owner_at(place);
-    }
-    for (owners = __reduce_or_sync(kAllLanes, owners); owners; owners &= owners - 1) {
-      const u32 owner = __ffs(owners) - 1;
-      task.store<Direct>(steps.cell(owner, task, other_index(owner, rank)), pack);
+    const u32 rank = args.info.rank;
+    const Pack pack = task.load(task.token);
+    u32 sent = 0;
+#pragma unroll 1
+    for (u32 batch = 0; batch < args.plan.slots; batch += kWarp) {
+      const int place = place_of_lane(task.places, rank, batch);
+      const u32 owners = __reduce_or_sync(kAllLanes, place < kNoExpert ? 1u << owner_at(place) : 0);
+#pragma unroll
+      for (u32 other = 0; other < kOthers; ++other) {
+        const u32 peer = other_rank(rank, other);
+        char* const cell = inboxes.cell(peer, task.first_cell + other_index(peer, rank));
+        if ((owners & ~sent) >> peer & 1) inboxes.put(cell, pack);
+      }
+      sent |= owners;
+      copy_to_rows(task, place, pack);
     }
   }
 
-  template <bool Direct>
-  PG_INLINE void receive(const Steps& steps, const Task& task) const {
-    const u32 rank = args.info.rank;
-    move_local_rows<Direct>(task, args.plan.slots, [&](u32 source, u32, u32 row) {
-      char* const arrived = steps.cell(rank, task, other_index(rank, source));
-      return Move{source == rank ? task.in(task.token) : arrived, task.out(row)};
-    });
+  template <class Inboxes, class Task>
+  PG_INLINE void receive(const Inboxes& inboxes, const Task& task) const {
+    char* const cells = inboxes.cell(args.info.rank, task.first_cell);
+    Pack packs[kOthers];
+    u32 received = 0;
+#pragma unroll 1
+    for (u32 batch = 0; batch < args.plan.slots; batch += kWarp) {
+      int places[kOthers];
+      u32 senders = 0;
+#pragma unroll
+      for (u32 other = 0; other < kOthers; ++other) {
+        places[other] = place_of_lane(task.places, other_rank(args.info.rank, other), batch);
+        senders |= u32(places[other] >= 0) << other;
+      }
+      senders = __reduce_or_sync(kAllLanes, senders) & ~received;
+#pragma unroll
+      for (u32 other = 0; other < kOthers; ++other) {
+        if (senders >> other & 1) packs[other] = inboxes.look(cells + other * kTaskBytes);
+      }
+      inboxes.complete(cells, senders, packs);
+      received |= senders;
+#pragma unroll
+      for (u32 other = 0; other < kOthers; ++other) copy_to_rows(task, places[other], packs[other]);
+    }
+  }
+
+  PG_INLINE int place_of_lane(const int* places, u32 source, u32 batch) const {
+    const u32 slots = args.plan.slots, slot = batch + lane();
+    return slot < slots ? load_int(places + source * slots + slot) : kNoExpert;
+  }
+
+  // The whole warp writes each row that one of its lanes has the place of.
+  template <class Task>
+  static PG_INLINE void copy_to_rows(const Task& task, int place, const Pack& pack) {
+#pragma unroll 1
+    for (u32 found = __ballot_sync(kAllLanes, place >= 0); found;) {
+      task.store(__shfl_sync(kAllLanes, place, pop_lane(found)), pack);
+    }
   }
 };
 
@@ -56,12 +95,15 @@ PG_INLINE void zero_gaps(const Worker& worker, const RowArgs& args) {
   }
 }
 
-PG_TASK_KERNEL(pg_dispatch) {
-  collective<Checker::Apart>(args.info, [&](const Worker& worker) {
-    const bool has_gaps = load_int(args.plan.head + kAlign) > 1;
-    Steps(worker, args, kOthers).run(Dispatch{args});
-    if (has_gaps) zero_gaps(worker, args);
-  });
+PG_KERNEL(pg_dispatch, RowArgs) {
+  collective<Checker::Apart>(
+      args.info,
+      [&](const Worker& worker) {
+        const bool has_gaps = load_int(args.plan.head + kAlign) > 1;
+        Steps<Dispatch>(worker, args).run();
+        if (has_gaps) zero_gaps(worker, args);
+      },
+      SameRoute{args});
 }
 
 }  // namespace pgkernel

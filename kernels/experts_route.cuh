@@ -1,256 +1,332 @@
-// Makes a plan, in one block: the ranks trade their ids, and each counts them all.
+// Makes a plan, in one block. An entry is one slot of one token.
 //
-// An entry is one slot of one token, counted by source rank, then token, then slot. Each warp takes
-// a run of entries, so a row's place is its expert's offset, plus that expert's entries in earlier
-// warps, plus those earlier in this warp.
+// Each rank numbers its own entries within each expert, and tells all ranks those numbers and its
+// counts. A row's place is then its expert's offset, plus the counts of earlier ranks, plus its
+// number.
 #pragma once
 
 #include "experts_common.cuh"
 
 namespace pgkernel {
 
-constexpr u32 kIdsOfRank = kMaxKernelIds / kRanks;
-constexpr u32 kWarpCounters = 7168;  // what is left of 48 KiB
-static_assert(kWarpCounters >= kMaxKernelExperts);
+// What the ranks tell one rank, in its Lamport buffer.
+struct RouteInbox {
+  u32 tokens[kMaxPeers];
+  u32 bad_ids[kMaxPeers];  // the first of each rank, or kNoExpert, as id_word()
+  u32 counts[kRanks][kMaxKernelExperts];
+  u32 entries[kMaxKernelIds];  // in the order of the places: the expert, and below it the number
+};
+static_assert(sizeof(RouteInbox) <= kLamportStageBytes);
 
-// No id's word is zero.
+constexpr u32 kNumberBits = 19;
+constexpr u32 kEmptyEntry = kMaxKernelExperts << kNumberBits;
+static_assert(kMaxKernelIds <= 1 << kNumberBits && kEmptyEntry >> kNumberBits == kMaxKernelExperts);
+
+// No id's word is the sentinel.
+constexpr long long kGreatestId = 0x7FFFFFFF;
 PG_INLINE u32 id_word(long long id) {
-  return u32(max(min(id, 0x7FFFFFFFll), -0x7FFFFFFFll)) ^ 0x80000000;
+  return max(min(id, kGreatestId), -kGreatestId) + kGreatestId;
 }
-PG_INLINE int word_id(u32 word) { return int(word ^ 0x80000000); }
+PG_INLINE int word_id(u32 word) { return word - kGreatestId; }
 
-class Router {
+PG_INLINE RouteInbox& inbox_of(const Worker& worker, u32 rank) {
+  return *reinterpret_cast<RouteInbox*>(lamport_stage(worker, rank));
+}
+
+// The first half. Each warp takes a run of this rank's entries.
+class EntrySender {
  public:
   struct Shared {
-    u64 bad;           // the first entry with a bad id, and below it the id's word
-    u64 rows[kRanks];  // that each rank needs
-    u32 tokens[kRanks];
-    u32 counts[kMaxKernelExperts];
-    u32 next[kWarpCounters];  // [warp][local expert]: its count, and then its next place
+    u32 first_bad;
+    u32 counters[kRouteCounters];  // [warp][expert]: its count, then its entries so far
+
+    // It may run before the previous kernel has ended.
+    PG_INLINE void reset(const RouteArgs& args) {
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < args.warps * args.experts; i += blockDim.x) counters[i] = 0;
+      if (threadIdx.x == 0) first_bad = ~0u;
+      __syncthreads();
+    }
   };
 
-  PG_INLINE Router(const Worker& worker, const RouteArgs& args, Shared& shared)
+  PG_INLINE EntrySender(const Worker& worker, const RouteArgs& args, Shared& shared)
       : worker_(worker),
         args_(args),
         shared_(shared),
-        split_{args.experts, kRanks},
-        first_(split_.first(args.info.rank)),
-        local_(args.plan.local),
-        mine_(half_of(worker, args.halves, args.info.rank)),
-        warps_(min(blockDim.x / kWarp, kWarpCounters / max(local_, 1u))) {}
+        counters_(shared.counters + threadIdx.x / kWarp * args.experts),
+        begin_(threadIdx.x / kWarp * args.warp_entries),
+        end_(min(begin_ + args.warp_entries, args.plan.tokens * args.plan.slots)) {}
 
-  PG_INLINE void run() {
-    // Whatever goes wrong, the caller's kernels find offsets that are safe to follow.
-    for (u32 e = threadIdx.x; e <= local_; e += blockDim.x) {
-      args_.offsets[e] = 0;
-      if (e < local_) args_.counts[e] = 0;
-    }
-    send();
-    clear_counters();
-    receive_lengths();
+  PG_INLINE void run() const {
     count();
-    add_up_ranks();
-    leave_if_faulty();
-    write_offsets();
-    write_places();
+    worker_.leave_if_broken();
+    __syncthreads();
+    send_counts();
+    __syncthreads();
+    send_entries();
+    __syncthreads();
   }
 
  private:
-  struct Entry {
-    u32 source, index;
-    u32* word;  // null if the source has no such token
-  };
+  PG_INLINE long long id(u32 entry) const {
+    return load_private(reinterpret_cast<const u64*>(args_.ids) + entry);
+  }
 
-  // The digest comes along, so that nothing is counted if the ranks disagree.
-  PG_INLINE u64 length_word(u32 tokens) const { return (args_.info.digest | 1) << 32 | tokens; }
+  template <class Place>
+  PG_INLINE void send(Place place, u32 word) const {
+#pragma unroll
+    for (u32 rank = 0; rank < kRanks; ++rank) store_shared(place(inbox_of(worker_, rank)), word);
+  }
 
-  PG_INLINE void send() const {
+  PG_INLINE void count() const {
+#pragma unroll 1
+    for (u32 entry = begin_ + lane(); entry < end_; entry += kWarp) {
+      const long long expert = id(entry);
+      if (u64(expert) < args_.experts) {
+        atomicAdd(&counters_[expert], 1);
+      } else if (expert != kNoExpert) [[unlikely]] {
+        atomicMin(&shared_.first_bad, entry);
+      }
+    }
+  }
+
+  PG_INLINE void send_counts() const {
     const u32 rank = args_.info.rank;
-    const u64* const ids = reinterpret_cast<const u64*>(args_.ids);
-    for_each<kDepth>(
-        {0, args_.plan.tokens * args_.plan.slots}, [&](u32 i) { return load_shared(ids + i); },
-        [&](u32 i, u64 id) {
-          worker_.leave_if_broken();
-#pragma unroll
-          for (u32 peer = 0; peer < kRanks; ++peer) {
-            store_shared(&half_of(worker_, args_.halves, peer)->ids[rank * kIdsOfRank + i],
-                         id_word(id));
-          }
-        });
-    worker_.leave_if_broken();
-    if (threadIdx.x < kRanks) {
-      store_shared(&half_of(worker_, args_.halves, threadIdx.x)->tokens[rank],
-                   length_word(args_.plan.tokens));
-    }
-  }
-
-  PG_INLINE void clear_counters() {
-    for (u32 e = threadIdx.x; e < args_.experts; e += blockDim.x) shared_.counts[e] = 0;
-    for (u32 i = threadIdx.x; i < warps_ * local_; i += blockDim.x) shared_.next[i] = 0;
-    if (threadIdx.x == 0) shared_.bad = ~0ull;
-  }
-
-  PG_INLINE void receive_lengths() {
-    bool met = true;
-    if (threadIdx.x < kRanks) {
-      u64 word = 0;
-      met = worker_.wait([&] {
-        word = load_shared(&mine_->tokens[threadIdx.x]);
-        return word >> 32 == length_word(0) >> 32;
-      });
-      store_shared(&mine_->tokens[threadIdx.x], 0ull);
-      shared_.tokens[threadIdx.x] = min(u32(word), args_.max_tokens);
-    }
-    if (!__syncthreads_and(met)) leave();
-#pragma unroll
-    for (u32 rank = 0; rank < kRanks; ++rank) most_ = max(most_, shared_.tokens[rank]);
-    const u32 entries = kRanks * most_ * args_.plan.slots;
-    const u32 batches = (entries + kWarp - 1) / kWarp;
-    warps_ = max(min(warps_, batches), 1u);
-    const u32 each = (batches + warps_ - 1) / warps_ * kWarp;
-    begin_ = min(threadIdx.x / kWarp * each, entries);
-    end_ = min(begin_ + each, entries);
-  }
-
-  // `number` is below `end_`.
-  PG_INLINE Entry entry(u32 number) const {
-    const u32 each = most_ * args_.plan.slots;
-    const u32 source = number / each, index = number - source * each;
-    const bool exists = index < shared_.tokens[source] * args_.plan.slots;
-    return {source, index, exists ? &mine_->ids[source * kIdsOfRank + index] : nullptr};
-  }
-
-  PG_INLINE u32* warp_counters() const { return shared_.next + threadIdx.x / kWarp * local_; }
-
-  PG_INLINE void count() {
-    bool met = true;
-    for (u32 number = begin_ + lane(); met && number < end_; number += kWarp) {
-      const u32* const from = entry(number).word;
-      u32 word = id_word(kNoExpert);
-      met = !from || worker_.wait([&] { return (word = load_shared(from)) != 0; });
-      const int id = word_id(word);
-      if (number - begin_ < kWarp) first_id_ = id;
-      if (u32(id) < args_.experts) {
-        atomicAdd(&shared_.counts[id], 1);
-        if (id - first_ < local_) atomicAdd(&warp_counters()[id - first_], 1);
-      } else if (id != kNoExpert) {
-        atomicMin(&shared_.bad, u64(number) << 32 | word);
+#pragma unroll 1
+    for (u32 expert = threadIdx.x; expert < args_.experts; expert += blockDim.x) {
+      u32 earlier = 0;
+#pragma unroll 1
+      for (u32 i = expert; i < args_.warps * args_.experts; i += args_.experts) {
+        const u32 count = shared_.counters[i];
+        shared_.counters[i] = earlier;
+        earlier += count;
       }
+      send([&](RouteInbox& to) { return &to.counts[rank][expert]; }, earlier);
     }
-    if (!__syncthreads_and(met)) leave();
+    if (const u32 peer = blockDim.x - 1 - threadIdx.x; peer < kRanks) {
+      const u32 bad = shared_.first_bad;
+      store_shared(&inbox_of(worker_, peer).tokens[rank], args_.plan.tokens);
+      store_shared(&inbox_of(worker_, peer).bad_ids[rank], id_word(~bad ? id(bad) : kNoExpert));
+    }
   }
 
-  PG_INLINE u32 aligned_count(u32 expert) const {
-    const u32 count = shared_.counts[expert], align = args_.align;
-    return align == 1 ? count : (count + align - 1) / align * align;
-  }
-
-  // A warp for each rank, and a lane for a run of its experts. The counts of this rank's experts
-  // become their offsets.
-  PG_INLINE void add_up_ranks() {
-    for (u32 rank = threadIdx.x / kWarp; rank < kRanks; rank += blockDim.x / kWarp) {
-      const u32 first = split_.first(rank), end = split_.first(rank + 1);
-      const u32 each = (end - first + kWarp - 1) / kWarp;
-      const u32 from = min(first + lane() * each, end), to = min(from + each, end);
-      u64 own = 0;
-      for (u32 expert = from; expert < to; ++expert) own += aligned_count(expert);
-      u64 through = own;
-#pragma unroll
-      for (u32 distance = 1; distance < kWarp; distance *= 2) {
-        const u64 earlier = __shfl_up_sync(kAllLanes, through, distance);
-        if (lane() >= distance) through += earlier;
-      }
-      if (lane() == kWarp - 1) shared_.rows[rank] = through;
-      if (rank != args_.info.rank) continue;
-      u32 offset = through - own;
-      for (u32 expert = from; expert < to; ++expert) {
-        const u32 rows = aligned_count(expert);
-        shared_.counts[expert] = offset;
-        offset += rows;
-      }
-    }
-    __syncthreads();
-  }
-
-  PG_INLINE void leave_if_faulty() const {
-    ExpertFault fault = {};
-#pragma unroll
-    for (int rank = kRanks - 1; rank >= 0; --rank) {
-      if (shared_.rows[rank] <= args_.capacity) continue;
-      fault = {rank, (long long)shared_.rows[rank], args_.capacity, ExpertFault::kTooManyRows};
-    }
-    if (const u64 bad = shared_.bad; bad != ~0ull) {
-      fault = {entry(bad >> 32).source, word_id(bad), args_.experts, ExpertFault::kBadId};
-    }
-    if (!fault.kind) return;
-    if (threadIdx.x == 0) report(worker_, fault);
-    leave();
-  }
-
-  PG_INLINE void write_offsets() {
-    const ExpertPlan& plan = args_.plan;
-    for (u32 e = threadIdx.x; e <= local_; e += blockDim.x) {
-      const u32 offset = e < local_ ? shared_.counts[first_ + e] : shared_.rows[args_.info.rank];
-      args_.offsets[e] = plan.offsets()[e] = offset;
-      if (e == local_) break;
-      u32 next = offset;
-      for (u32 warp = 0; warp < warps_; ++warp) {
-        const u32 count = shared_.next[warp * local_ + e];
-        shared_.next[warp * local_ + e] = next;
-        next += count;
-      }
-      args_.counts[e] = plan.counts()[e] = next - offset;
-    }
-    if (threadIdx.x == 0) {
-      plan.head[kSerial] = ~worker_.epoch;
-      plan.head[kMostTokens] = most_;
-      plan.head[kAlign] = args_.align;
-    }
-    __syncthreads();
-  }
-
-  PG_INLINE void write_places() {
-    const u32 slots = args_.plan.slots;
+  PG_INLINE void send_entries() const {
+#pragma unroll 1
     for (u32 batch = begin_; batch < end_; batch += kWarp) {
-      const bool counted = batch + lane() < end_;
-      const Entry found = counted ? entry(batch + lane()) : Entry{};
-      int id = kNoExpert;
-      if (found.word) {
-        id = batch == begin_ ? first_id_ : word_id(load_shared(found.word));
-        store_shared(found.word, 0u);
-      }
-      const bool here = id - first_ < local_;
-      const u32 same = __match_any_sync(kAllLanes, id);
-      const u32 earlier = __popc(same & ((1u << lane()) - 1));
-      int place = kNoExpert;
-      if (id != kNoExpert) {
-        place = here ? warp_counters()[id - first_] + earlier : place_at(split_.owner(id));
-      }
+      const u32 entry = batch + lane();
+      const long long given = entry < end_ ? id(entry) : kNoExpert;
+      const bool counted = u64(given) < args_.experts;
+      const u32 expert = counted ? given : kMaxKernelExperts;
+      const u32 same = __match_any_sync(kAllLanes, expert);
+      const u32 in_batch = __popc(same & ((1u << lane()) - 1));
+      const u32 number = counted ? counters_[expert] + in_batch : 0;
       __syncwarp();
-      if (here && earlier == 0) warp_counters()[id - first_] += __popc(same);
+      if (counted && in_batch == 0) counters_[expert] = number + __popc(same);
       __syncwarp();
-      if (!counted) continue;
-      const u32 token = found.index / slots, slot = found.index - token * slots;
-      args_.plan.places[(token * kRanks + found.source) * slots + slot] = place;
+      const u32 token = entry / args_.by_slots;
+      const u32 place = entry + (token * (kRanks - 1) + args_.info.rank) * args_.plan.slots;
+      if (entry >= end_) continue;
+      send([&](RouteInbox& to) { return &to.entries[place]; }, expert << kNumberBits | number);
     }
   }
 
   const Worker& worker_;
   const RouteArgs& args_;
   Shared& shared_;
-  const ExpertSplit split_;
-  const u32 first_, local_;  // this rank's experts
-  ExpertHalf* const mine_;
-  u32 warps_;  // that take entries
-  u32 most_ = 0;
-  u32 begin_ = 0, end_ = 0;   // this warp's entries
-  int first_id_ = kNoExpert;  // kept, since a short route has no other
+  u32* const counters_;    // this warp's
+  const u32 begin_, end_;  // its entries
 };
 
+// The second half. If a peer is in another call its words are noise, so none is trusted with an
+// address.
+class Planner {
+ public:
+  struct Shared {
+    u64 rows[kRanks];  // that each rank needs
+    u32 tokens[kRanks];
+    int bad_ids[kRanks];
+    int places[kMaxKernelExperts];  // each expert's count, then the place of its first row
+    // [local expert][source rank]: the rows from the ranks up to that one.
+    u32 through[ExpertSplit{kMaxKernelExperts, kRanks}.count(0)][kRanks];
+  };
+
+  PG_INLINE Planner(const Worker& worker, const RouteArgs& args, Shared& shared)
+      : worker_(worker),
+        args_(args),
+        shared_(shared),
+        inbox_(inbox_of(worker, args.info.rank)),
+        split_{args.experts, kRanks},
+        first_(split_.first(args.info.rank)) {}
+
+  PG_INLINE void run() const {
+    if (!__syncthreads_and(receive_counts() && receive_lengths())) leave();
+    if (__syncthreads_or(add_up_ranks())) [[unlikely]] {
+      worker_.meet();
+      if (threadIdx.x == 0) report(args_.info, worker_.epoch, first_fault());
+      leave();
+    }
+    u32 most = 0;
+#pragma unroll
+    for (u32 rank = 0; rank < kRanks; ++rank) most = max(most, shared_.tokens[rank]);
+    write_places(most);
+    write_head(most);
+  }
+
+ private:
+  // Waits for the words at place(0), place(1) and so on, and frees those. False means that the
+  // group is broken.
+  template <int Count, class Place>
+  PG_INLINE bool receive(u32 (&words)[Count], Place place) const {
+    const bool came = worker_.wait([&] {
+      u32 greatest = 0;
+#pragma unroll
+      for (int k = 0; k < Count; ++k) greatest = max(greatest, words[k] = load_shared(place(k)));
+      return greatest != kSentinel;
+    });
+#pragma unroll
+    for (int k = 0; k < Count; ++k) store_private(place(k), kSentinel);
+    return came;
+  }
+
+  PG_INLINE bool receive_counts() const {
+#pragma unroll 1
+    for (u32 expert = threadIdx.x; expert < args_.experts; expert += blockDim.x) {
+      u32 counts[kRanks], total = 0;
+      if (!receive(counts, [&](int rank) { return &inbox_.counts[rank][expert]; })) return false;
+#pragma unroll
+      for (u32 rank = 0; rank < kRanks; ++rank) {
+        total = min(total + counts[rank], kMaxKernelIds);
+        if (expert - first_ < args_.plan.local) shared_.through[expert - first_][rank] = total;
+      }
+      shared_.places[expert] = total;
+    }
+    return true;
+  }
+
+  // The last threads, which are the least likely to have an expert too.
+  PG_INLINE bool receive_lengths() const {
+    const u32 rank = blockDim.x - 1 - threadIdx.x;
+    if (rank >= kRanks) return true;
+    u32 words[2];
+    const bool came =
+        receive(words, [&](int k) { return (k ? inbox_.bad_ids : inbox_.tokens) + rank; });
+    shared_.tokens[rank] = min(words[0], args_.max_tokens);
+    shared_.bad_ids[rank] = word_id(words[1]);
+    return came;
+  }
+
+  PG_INLINE u32 aligned_count(u32 expert) const {
+    const u32 count = shared_.places[expert];
+    return count ? ((count - 1) / args_.by_align + 1) * args_.align : 0;
+  }
+
+  // A warp for each rank, and a lane for a run of its experts. True if it finds a fault.
+  PG_INLINE bool add_up_ranks() const {
+    const u32 rank = threadIdx.x / kWarp;
+    if (rank >= kRanks) return false;
+    const u32 first = split_.first(rank), end = split_.first(rank + 1);
+    const u32 each = (end - first + kWarp - 1) / kWarp;
+    const u32 from = first + lane() * each, to = min(from + each, end);
+    u64 own = 0;
+#pragma unroll 1
+    for (u32 expert = from; expert < to; ++expert) own += aligned_count(expert);
+    u64 through = own;
+#pragma unroll
+    for (u32 distance = 1; distance < kWarp; distance *= 2) {
+      const u64 earlier = __shfl_up_sync(kAllLanes, through, distance);
+      if (lane() >= distance) through += earlier;
+    }
+    if (lane() == kWarp - 1) shared_.rows[rank] = through;
+    u32 offset = through - own;
+#pragma unroll 1
+    for (u32 expert = from; expert < to; ++expert) {
+      const u32 rows = aligned_count(expert);
+      shared_.places[expert] = rank == args_.info.rank ? offset : place_at(rank);
+      offset += rows;
+    }
+    return through > args_.capacity || shared_.bad_ids[rank] != kNoExpert;
+  }
+
+  PG_INLINE ExpertFault first_fault() const {
+#pragma unroll 1
+    for (u32 rank = 0; rank < kRanks; ++rank) {
+      const int id = shared_.bad_ids[rank];
+      if (id != kNoExpert) return {rank, id, args_.experts, ExpertFault::kBadId};
+    }
+    u32 rank = 0;
+    while (shared_.rows[rank] <= args_.capacity) ++rank;
+    return {rank, (long long)shared_.rows[rank], args_.capacity, ExpertFault::kTooManyRows};
+  }
+
+  PG_INLINE int place_of(u32 entry, u32 source) const {
+    const u32 expert = entry >> kNumberBits, local = expert - first_;
+    if (expert >= args_.experts) return kNoExpert;
+    if (local >= args_.plan.local) return shared_.places[expert];
+    const u32 earlier = source ? shared_.through[local][source - 1] : 0;
+    return shared_.places[expert] + earlier + entry % (1 << kNumberBits);
+  }
+
+  PG_INLINE void write_places(u32 most) const {
+    for_each<kDepth>(
+        {0, most * kRanks * args_.plan.slots},
+        [&](u32 i) { return load_shared(inbox_.entries + i); },
+        [&](u32 i, u32 entry) {
+          u32* const from = inbox_.entries + i;
+          const u32 list = i / args_.by_slots, token = list / kRanks, source = list % kRanks;
+          if (token >= shared_.tokens[source]) {
+            entry = kEmptyEntry;
+          } else if (entry == kSentinel) [[unlikely]] {
+            if (!worker_.wait([&] { return (entry = load_shared(from)) != kSentinel; })) leave();
+          }
+          store_private(from, kSentinel);
+          args_.plan.places[i] = place_of(entry, source);
+        });
+  }
+
+  PG_INLINE void write_head(u32 most) const {
+    const ExpertPlan& plan = args_.plan;
+#pragma unroll 1
+    for (u32 e = blockDim.x - 1 - threadIdx.x; e <= plan.local; e += blockDim.x) {
+      const u32 offset =
+          e < plan.local ? shared_.places[first_ + e] : shared_.rows[args_.info.rank];
+      args_.offsets[e] = plan.offsets()[e] = offset;
+      if (e < plan.local) args_.counts[e] = plan.counts()[e] = shared_.through[e][kRanks - 1];
+    }
+    if (threadIdx.x == blockDim.x - 1) {
+      plan.head[kSerial] = ~worker_.epoch;
+      plan.head[kMostTokens] = most;
+      plan.head[kAlign] = args_.align;
+    }
+  }
+
+  const Worker& worker_;
+  const RouteArgs& args_;
+  Shared& shared_;
+  RouteInbox& inbox_;
+  const ExpertSplit split_;
+  const u32 first_;  // of this rank's experts
+};
+
+// Whatever goes wrong, the caller's kernels find offsets that are safe to follow.
+PG_INLINE void write_empty_offsets(const RouteArgs& args) {
+#pragma unroll 1
+  for (u32 e = blockDim.x - 1 - threadIdx.x; e <= args.plan.local; e += blockDim.x) {
+    args.offsets[e] = 0;
+    if (e < args.plan.local) args.counts[e] = 0;
+  }
+}
+
 PG_KERNEL(pg_route, RouteArgs) {
-  __shared__ Router::Shared shared;
-  collective<Checker::Apart>(args.info,
-                             [&](const Worker& worker) { Router(worker, args, shared).run(); });
+  __shared__ union {
+    EntrySender::Shared sender;
+    Planner::Shared planner;
+  } shared;
+  if (blockIdx.x == 0) shared.sender.reset(args);
+  collective<Checker::Apart>(args.info, [&](const Worker& worker) {
+    write_empty_offsets(args);
+    EntrySender(worker, args, shared.sender).run();
+    Planner(worker, args, shared.planner).run();
+  });
 }
 
 }  // namespace pgkernel

@@ -1,185 +1,209 @@
-// How dispatch and combine go through the tokens, in steps of bounded size.
+// How dispatch and combine go through the tokens.
 //
-// Tasks are dealt to the workers in turn. A worker handles its tasks for the tokens of all ranks,
-// so it deals only with the workers of the same number. In a step it writes a chunk of tasks to
-// their inboxes, raises its flag, waits for theirs, and reads its own. Inboxes alternate.
+// A task is a piece of one token's row, which one warp handles for the tokens of all ranks. So a
+// warp deals only with its counterparts: it writes to the task's cells in their inboxes, and later
+// reads its own. A small call does so once, behind sentinels; a large one in steps of a channel.
 #pragma once
 
+#include "channel.cuh"
 #include "experts_common.cuh"
-
-#define PG_TASK_KERNEL(name)                                    \
-  extern "C" __global__ void __launch_bounds__(kTaskThreads, 1) \
-      name(const __grid_constant__ RowArgs args)
 
 namespace pgkernel {
 
-constexpr int kRowsInFlight = 8;
+// Up to this size of all cells, clearing sentinels costs less than a fence.
+constexpr u32 kMostLamportCells = (4 << 20) / kTaskBytes;
+static_assert(kMostLamportCells * kTaskBytes <= kLamportStageBytes);
+// A worker pays one fence for each step, and the cells in use should stay in the L2 cache.
+constexpr u32 kStepCells = (128 << 10) / kTaskBytes;
 
 PG_INLINE bool whole_packs(const RowTensor& tensor) {
   return (u64(tensor.in) | u64(tensor.out) | tensor.row_bytes) % kPackBytes == 0;
 }
 
-// Up to kTaskBytes of one token's row of one tensor. Each lane has a pack of it.
-class Task {
- public:
-  PG_INLINE Task(const RowArgs& args, u32 number, u32 index)
-      : token(number / args.token_tasks), index(index) {
-    u64 offset = u64(number - token * args.token_tasks) * kTaskBytes;
-    const RowTensor* tensor = args.tensors;
+// Keeps the compiler from working the address out again at each use.
+PG_INLINE char* settled(char* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+// Takes a lane out of a set. If that is empty, any will do.
+PG_INLINE u32 pop_lane(u32& lanes) {
+  const u32 last = (kWarp - 1 - __clz(lanes)) % kWarp;
+  lanes &= ~(1u << last);
+  return last;
+}
+
+// Up to kTaskBytes of one token's row of one tensor.
+struct Piece {
+  PG_INLINE Piece(const RowArgs& args, u32 number)
+      : token(number / args.by_token_tasks),
+        offset((number - token * args.token_tasks) * kTaskBytes),
+        tensor(args.tensors) {
     for (; offset >= tensor->row_bytes; ++tensor) {
       offset -= (tensor->row_bytes + kTaskBytes - 1) / kTaskBytes * kTaskBytes;
     }
-    in_ = tensor->in + offset, out_ = tensor->out + offset;
-    row_bytes_ = tensor->row_bytes;
-    bytes_ = min(row_bytes_ - offset, u64(kTaskBytes));
-    direct = whole_packs(*tensor);
-    places = args.plan.places + u64(token) * kRanks * args.plan.slots;
   }
 
-  const u32 token;
-  const u32 index;    // within the step
-  const int* places;  // the token's, [source rank][slot]
-  bool direct;        // whether its packs are whole and aligned
+  u32 token, offset;
+  const RowTensor* tensor;
+};
 
-  PG_INLINE char* in(u32 row) const { return in_ + row * row_bytes_; }
-  PG_INLINE char* out(u32 row) const { return out_ + row * row_bytes_; }
+// Each lane has a pack of the piece. Lanes past the row's end repeat its last, which spares every
+// access a test. `Direct` is for whole_packs(), in which ranks may differ.
+template <bool Direct>
+class Task {
+ public:
+  static constexpr bool kDirect = Direct;
+  static constexpr int kInFlight = Direct ? 8 : 1;  // the packs that a lane loads at once
 
-  // This lane's pack of the bytes at that address.
-  template <bool Direct>
-  PG_INLINE Pack load(char* from) const {
-    if (lane() * kPackBytes >= bytes_) return {};
-    return Direct ? load_passing(at(from, lane())) : load_edge(from, bytes_, 0, kWarp, lane());
+  PG_INLINE Task(const RowArgs& args, const Piece& piece, u32 first_cell)
+      : token(piece.token),
+        first_cell(first_cell),
+        places(args.plan.places + u64(token) * (kRanks * args.plan.slots)),
+        row_bytes_(piece.tensor->row_bytes) {
+    const u32 offset =
+        min(piece.offset + lane() * kPackBytes, (row_bytes_ - 1) & ~(kPackBytes - 1));
+    in_ = settled(piece.tensor->in + offset), out_ = settled(piece.tensor->out + offset);
+    bytes_ = min(row_bytes_ - offset, kPackBytes);
   }
-  template <bool Direct>
-  PG_INLINE void store(char* to, const Pack& pack) const {
-    if (lane() * kPackBytes >= bytes_) return;
-    if (Direct) return store_private(at(to, lane()), pack);
-    store_edge(to, bytes_, 0, kWarp, lane(), pack);
+
+  const u32 token, first_cell;
+  const int* const places;  // the token's, [source rank][slot]
+
+  PG_INLINE char* in(u32 row) const { return in_ + u64(row) * row_bytes_; }
+
+  PG_INLINE Pack load(u32 row) const {
+    if (Direct) return load_passing(in(row));
+    return load_edge(in(row), bytes_, 0, 1, 0);
+  }
+  PG_INLINE void store(u32 row, const Pack& pack) const {
+    char* const to = out_ + u64(row) * row_bytes_;
+    if (Direct) return store_passing(to, pack);
+    store_edge(to, bytes_, 0, 1, 0, pack);
   }
 
  private:
+  const u32 row_bytes_;
   char *in_, *out_;
-  u64 row_bytes_;
   u32 bytes_;
 };
 
-PG_INLINE char* address_of_lane(char* address, u32 source) {
-  return reinterpret_cast<char*>(__shfl_sync(kAllLanes, u64(address), source));
-}
+// How a cell's arrival is seen. See post() for the two kinds of sentinel.
+enum class Arrival { Flag, Sentinel, ExactSentinel };
 
-// Each lane names a task's worth of bytes, or null. The whole warp loads each in the order of the
-// lanes, and calls use(that lane, pack).
-template <bool Direct, class Use>
-PG_INLINE void for_each_named(const Task& task, char* from, Use use) {
-  constexpr int kAtOnce = Direct ? kRowsInFlight : 1;
-  u32 named = __ballot_sync(kAllLanes, from != nullptr);
-  while (named) {
-    Pack packs[kAtOnce];
-    u32 left = named;
-#pragma unroll
-    for (int d = 0; d < kAtOnce; ++d, left &= left - 1) {
-      if (left) packs[d] = task.load<Direct>(address_of_lane(from, __ffs(left) - 1));
-    }
-#pragma unroll
-    for (int d = 0; d < kAtOnce; ++d, named &= named - 1) {
-      if (named) use(__ffs(named) - 1, packs[d]);
-    }
-  }
-}
-
-struct Move {
-  char *from = nullptr, *to = nullptr;
-};
-
-// Makes the move that `choose(source rank, slot, row)` gives for each row that this rank has of the
-// task's token.
-template <bool Direct, class Choose>
-PG_INLINE void move_local_rows(const Task& task, u32 slots, Choose choose) {
-  for (u32 batch = 0; batch < kRanks * slots; batch += kWarp) {
-    const u32 entry = batch + lane(), source = entry / slots;
-    const int place = source < kRanks ? load_int(task.places + entry) : kNoExpert;
-    const Move move = place >= 0 ? choose(source, entry - source * slots, place) : Move{};
-    for_each_named<Direct>(task, move.from, [&](u32 mover, const Pack& pack) {
-      task.store<Direct>(address_of_lane(move.to, mover), pack);
-    });
-  }
-}
-
-class Steps {
+// The cells of all ranks. Each lane has a pack of each.
+template <Arrival How>
+class Inboxes {
  public:
-  // An inbox has `width` cells for each task.
-  PG_INLINE Steps(const Worker& worker, const RowArgs& args, u32 width)
-      : worker_(worker),
-        args_(args),
-        width_(width),
-        serial_(load_int(args.plan.head + kSerial)),
-        tasks_(load_int(args.plan.head + kMostTokens) * args.token_tasks) {}
+  PG_INLINE Inboxes(const Worker& worker, char* of_rank_0)
+      : worker_(worker), cells_{at(of_rank_0, lane()), worker.info.workspace.stride} {}
 
-  PG_INLINE char* cell(u32 rank, const Task& task, u32 cell) const {
-    const u32 first = (2 * blockIdx.x + step_ % 2) * args_.chunk;
-    return half_of(worker_, args_.halves, rank)->inboxes +
-           ((first + task.index) * width_ + cell) * kTaskBytes;
+  PG_INLINE char* cell(u32 rank, u32 number) const {
+    return of_rank(cells_, rank) + number * kTaskBytes;
   }
 
-  // `Phases` has send<Direct>(steps, task) and receive<Direct>(steps, task).
-  template <class Phases>
-  PG_INLINE void run(const Phases& phases) {
-    worker_.leave_if_broken();
-    // The first worker takes a step even with no task, so that the routes are always compared.
-    for (; number(0) < tasks_ || step_ + blockIdx.x == 0; ++step_) {
-      for_each_task([&](const Task& task) {
-        task.direct ? phases.template send<true>(*this, task)
-                    : phases.template send<false>(*this, task);
-      });
-      meet();
-      for_each_task([&](const Task& task) {
-        task.direct ? phases.template receive<true>(*this, task)
-                    : phases.template receive<false>(*this, task);
-      });
-    }
-    if (step_ && threadIdx.x < kRanks) store_shared(flag(args_.info.rank, threadIdx.x), 0ull);
+  PG_INLINE void put(char* cell, const Pack& pack) const {
+    How == Arrival::Flag ? store_private(cell, pack) : post<kExact>(cell, pack);
+  }
+
+  // It serves any aligned pack.
+  PG_INLINE Pack look(const char* cell) const {
+    return How == Arrival::Flag ? load_passing(cell) : load_shared(cell);
+  }
+
+  // packs[k] is a look at the k-th cell from `first`. For each bit k of `wanted`, it becomes what
+  // was put there. The whole warp calls this.
+  template <int Count>
+  PG_INLINE void complete(char* first, u32 wanted, Pack (&packs)[Count]) const {
+    if (How == Arrival::Flag) return;
+    const auto place = [&](int k) { return first + k * kTaskBytes; };
+    // Lanes trade rows' numbers, so none may go on alone.
+    if (!__all_sync(kAllLanes, take_all<kExact>(worker_, packs, wanted, place))) leave();
   }
 
  private:
-  PG_INLINE u32 number(u32 index) const {
-    return (step_ * args_.chunk + index) * worker_.count + blockIdx.x;
+  static constexpr bool kExact = How == Arrival::ExactSentinel;
+
+  const Worker& worker_;
+  const Peers cells_;
+};
+
+// `Move` has send(inboxes, task) and receive(inboxes, task), kSentinels, and width(): the cells of
+// a task.
+template <class Move>
+class Steps {
+ public:
+  PG_INLINE Steps(const Worker& worker, const RowArgs& args)
+      : worker_(worker),
+        args_(args),
+        move_{args},
+        tasks_(load_int(args.plan.head + kMostTokens) * args.token_tasks) {}
+
+  PG_INLINE void run() const {
+    worker_.leave_if_broken();
+    u64(tasks_) * move_.width() <= kMostLamportCells ? at_once() : in_steps();
+  }
+
+ private:
+  // A warp's tasks.
+  struct Share {
+    u32 first, end, step;
+    u32 first_in_inbox;
+  };
+
+  // Warps take turns across workers, so that a short call still spreads over all of them.
+  PG_INLINE void at_once() const {
+    const Inboxes<Move::kSentinels> inboxes(worker_, lamport_stage(worker_, 0));
+    const Share share{threadIdx.x / kWarp * worker_.count + blockIdx.x, tasks_,
+                      blockDim.x / kWarp * worker_.count, 0};
+    for_each_task(share, [&](const auto& task) { move_.send(inboxes, task); });
+    for_each_task(share, [&](const auto& task) { move_.receive(inboxes, task); });
+  }
+
+  PG_INLINE void in_steps() const {
+    const u32 room = channel_packs(worker_.count) / kWarp / move_.width();
+    const u32 warps = blockDim.x / kWarp;
+    const u32 most = min(max(kStepCells / move_.width() / warps, 1u) * warps, room);
+    const u32 chunk = even_chunk(tasks_, worker_.count, 1, most, 1);
+    Channel channel(worker_);
+    const u32 rounds = channel.rounds(tasks_, chunk);
+    for (u32 round = 0; round < rounds; ++round) {
+      const u32 first = channel.start(round, chunk);
+      const Share share{first + threadIdx.x / kWarp, min(first + chunk, tasks_), warps, first};
+      const Inboxes<Arrival::Flag> inboxes(worker_, channel.to(0));
+      for_each_task(share, [&](const auto& task) { move_.send(inboxes, task); });
+      channel.advance();
+      for_each_task(share, [&](const auto& task) { move_.receive(inboxes, task); });
+    }
   }
 
   template <class Work>
-  PG_INLINE void for_each_task(Work work) const {
+  PG_INLINE void for_each_task(const Share& share, Work work) const {
 #pragma unroll 1
-    for (u32 index = threadIdx.x / kWarp; index < args_.chunk && number(index) < tasks_;
-         index += blockDim.x / kWarp) {
-      work(Task(args_, number(index), index));
+    for (u32 number = share.first; number < share.end; number += share.step) {
+      const Piece piece(args_, number);
+      const u32 cell = (number - share.first_in_inbox) * move_.width();
+      whole_packs(*piece.tensor) ? work(Task<true>(args_, piece, cell))
+                                 : work(Task<false>(args_, piece, cell));
     }
-  }
-
-  PG_INLINE u64* flag(u32 reader, u32 writer) const {
-    return &half_of(worker_, args_.halves, reader)->flags[blockIdx.x][writer];
-  }
-
-  // The block's barrier and one thread's release publish the whole block's stores. A flag holds
-  // the route's serial, and the steps that are sent.
-  PG_INLINE void meet() const {
-    const u32 rank = args_.info.rank, peer = threadIdx.x;
-    __syncthreads();
-    bool met = true;
-    if (peer < kRanks && peer != rank) {
-      store_release(flag(peer, rank), u64(serial_) << 32 | (step_ + 1));
-      u64 theirs = 0;
-      met = worker_.wait([&] { return u32(theirs = load_acquire(flag(rank, peer))) > step_; });
-      if (met && theirs >> 32 != serial_) {
-        met = false;
-        if (blockIdx.x == 0) report(worker_, {rank, peer, 0, ExpertFault::kOtherRoute});
-      }
-    }
-    if (!__syncthreads_and(met)) leave();
   }
 
   const Worker& worker_;
   const RowArgs& args_;
-  const u32 width_, serial_, tasks_;
-  u32 step_ = 0;
+  const Move move_;
+  const u32 tasks_;
+};
+
+// The checkers compare the routes' serials. That also ends the waits for cells that never come.
+struct SameRoute {
+  static constexpr bool kReads = true;
+  const RowArgs& args;
+
+  PG_INLINE u64 to(u32) const { return u64(1) << 32 | u32(load_int(args.plan.head + kSerial)); }
+  PG_INLINE void check(u32 epoch, u32 rank, u64 told, u64 heard) const {
+    if (heard != told)
+      report(args.info, epoch, {args.info.rank, rank, 0, ExpertFault::kOtherRoute});
+  }
 };
 
 }  // namespace pgkernel

@@ -1,79 +1,18 @@
-// Lamport buffers: data that announces its own arrival, by replacing a sentinel. It costs no fence
-// and no flag, but the reader has to put the sentinel back.
+// The parts of an all-reduce through Lamport buffers.
 #pragma once
 
-#include "launch.cuh"
 #include "output.cuh"
+#include "sentinel.cuh"
 
 namespace pgkernel {
 
-PG_INLINE u32 greatest_word(const Pack& pack) {
-  return max(max(pack.word[0], pack.word[1]), max(pack.word[2], pack.word[3]));
-}
-
-PG_INLINE bool arrived(const Pack& pack) { return greatest_word(pack) != kSentinel; }
-
-// A word that is the sentinel travels as this one. Among most floats, that only changes a NaN.
-constexpr u32 kStandIn = kSentinel - 1;
-
-// Other types need every bit. Their words are scrambled, so that common ones such as -1 do not
-// look like either, and the rare pack that still does also travels whole, ahead, to another place.
-PG_INLINE Pack scramble(Pack pack) {
-#pragma unroll
-  for (int w = 0; w < 4; ++w) pack.word[w] ^= kScramble;
-  return pack;
-}
-
-PG_INLINE void post(char* place, Pack pack) {
-  if constexpr (!Element::kSentinelIsNan) {
-    if (greatest_word(scramble(pack)) >= kStandIn) [[unlikely]] {
-      store_shared(place + kEscapeDistance, pack);
-      fence();
-    }
-    pack = scramble(pack);
-  }
-#pragma unroll
-  for (int w = 0; w < 4; ++w) pack.word[w] = min(pack.word[w], kStandIn);
-  store_shared(place, pack);
-}
-
-// What was posted to `place`, from what has arrived there.
-PG_INLINE Pack posted(char* place, const Pack& pack) {
-  if (Element::kSentinelIsNan) return pack;
-  if (greatest_word(pack) != kStandIn) [[likely]]
-    return scramble(pack);
-  fence();
-  return load_shared(place + kEscapeDistance);
-}
-
-PG_INLINE void clear(char* place) {
-  store_private(place, {kSentinel, kSentinel, kSentinel, kSentinel});
-}
-
-PG_INLINE u64 lamport_stage(const Worker& worker) {
-  return kLamportOffset + worker.epoch % 2 * kLamportStageBytes;
-}
+constexpr bool kExact = !Element::kSentinelIsNan;
 
 // Waits for the parts that `load_parts` came too early for, and frees their slot.
 PG_INLINE void complete_parts(const Worker& worker, Parts& parts, char* inbox, u32 slots,
                               u32 slot) {
-  const bool complete = worker.wait([&] {
-    u32 missing = 0;
-#pragma unroll
-    for (u32 k = 0; k < kOthers; ++k) missing |= u32(!arrived(parts.others[k])) << k;
-    if (missing == 0) return true;
-#pragma unroll
-    for (u32 k = 0; k < kOthers; ++k) {
-      if (missing >> k & 1) parts.others[k] = load_shared(at(inbox, k * slots + slot));
-    }
-    return false;
-  });
-  if (!complete) leave();
-#pragma unroll
-  for (u32 k = 0; k < kOthers; ++k) {
-    parts.others[k] = posted(at(inbox, k * slots + slot), parts.others[k]);
-    clear(at(inbox, k * slots + slot));
-  }
+  const auto place = [&](u32 k) { return at(inbox, k * slots + slot); };
+  if (!take_all<kExact>(worker, parts.others, ~0u, place)) leave();
 }
 
 // Sends each pack to its owner's inbox, at `offset` in `peers`. The owner adds, and hands the sum
@@ -95,7 +34,7 @@ PG_INLINE void lamport_reduce(const Worker& worker, const ReduceArgs& args, cons
         const Deal::Card card = deal.foreign(rank, index);
         char* inbox = of_rank(peers, card.owner) + offset;
         if (card.pack >= packs) return;
-        post(inbox_slot(inbox, slots, card.owner, rank, card.slot), pack);
+        post<kExact>(inbox_slot(inbox, slots, card.owner, rank, card.slot), pack);
       });
 
   worker.leave_if_broken();
@@ -110,31 +49,33 @@ PG_INLINE void lamport_reduce(const Worker& worker, const ReduceArgs& args, cons
       });
 }
 
-PG_INLINE void store_to_all(const Peers& peers, u32 rank, u64 offset, u32 number,
+// Publishes a sum at `offset` of the next `count` ranks, of which this rank would be the last.
+PG_INLINE void post_to_next(u32 count, const Peers& peers, u32 rank, u64 offset, u32 number,
                             const Pack& pack) {
 #pragma unroll
-  for (u32 turn = 1; turn <= kRanks; ++turn) {
-    post(at(of_rank(peers, (rank + turn) % kRanks) + offset, number), pack);
+  for (u32 turn = 1; turn <= count; ++turn) {
+    post<kExact>(at(of_rank(peers, (rank + turn) % kRanks) + offset, number), pack);
   }
 }
 
-// Waits for the sums that the owners publish at `sums`, and writes the output. With `multicast`
-// they were stored through another address.
+// `pack` is a first look at `place`. With `multicast` the sum is stored through another address.
+PG_INLINE Pack take_sum(const Worker& worker, char* place, Pack pack, bool multicast = false) {
+  const bool complete = worker.wait([&] {
+    if (arrived(pack)) return true;
+    if (multicast) fence_aliases();
+    pack = load_shared(place);
+    return false;
+  });
+  if (!complete) leave();
+  return take<kExact>(place, pack);
+}
+
+// Waits for the sums that the owners publish at `sums`, and writes the output.
 PG_INLINE void lamport_collect(const Worker& worker, const ReduceArgs& args, char* sums,
                                bool multicast = false) {
   Output(args).write<kDepth>(
       worker.share(args.in.packs), [&](u32 i) { return load_shared(at(sums, i)); },
-      [&](u32 i, Pack& pack) {
-        const bool complete = worker.wait([&] {
-          if (arrived(pack)) return true;
-          if (multicast) fence_aliases();
-          pack = load_shared(at(sums, i));
-          return false;
-        });
-        if (!complete) leave();
-        clear(at(sums, i));
-        return posted(at(sums, i), pack);
-      });
+      [&](u32 i, const Pack& pack) { return take_sum(worker, at(sums, i), pack, multicast); });
 }
 
 }  // namespace pgkernel

@@ -8,9 +8,9 @@
 
 #include "memory.cuh"
 
-#define PG_KERNEL(name, Args)                                          \
-  extern "C" __global__ void __launch_bounds__(max_threads(kRanks), 1) \
-      name(const __grid_constant__ Args args)
+#define PG_KERNEL_OF(threads, name, Args) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Args args)
+#define PG_KERNEL(name, Args) PG_KERNEL_OF(max_threads(kRanks), name, Args)
 
 namespace pgkernel {
 
@@ -122,9 +122,42 @@ PG_INLINE u64 signature(const LaunchInfo& info, u32 epoch) {
   return (info.digest & ~(kEpochMask | kHasWord)) | (epoch & kEpochMask);
 }
 
+// Tells the launches that share a header apart, and from a header that has had no word yet.
+PG_INLINE u32 word_tag(u32 epoch) { return epoch | 1; }
+
+struct Heard {
+  u64 signature;
+  u64 word;  // or 0
+};
+
+// Waits for that rank's header. False means that the group is broken.
+template <bool WithWord>
+PG_INLINE bool hear(const LaunchInfo& info, u32 epoch, u32 rank, Heard& heard) {
+  const Header& header = control(info, info.rank)->headers[epoch % 2][rank];
+  return wait_until(info, epoch, [&] {
+    const u64 low = WithWord ? load_shared(&header.word[0]) : 0;
+    const u64 high = WithWord ? load_shared(&header.word[1]) : 0;
+    const u64 signature =
+        WithWord ? load_acquire(&header.signature) : load_shared(&header.signature);
+    const bool has_word = WithWord && signature & kHasWord;
+    heard = {signature & ~kHasWord, has_word ? high << 32 | u32(low) : 0};
+    return ((signature ^ epoch) & kEpochMask) == 0 &&
+           (!has_word || (low >> 32 == word_tag(epoch) && high >> 32 == word_tag(epoch)));
+  });
+}
+
+// What a checker tells each rank beside the signature, where 0 is nothing. Its workers read these;
+// with kReads, it calls check(epoch, rank, word told, word heard) itself.
+struct Words {
+  static constexpr bool kReads = false;
+  const u64* for_rank = nullptr;
+
+  PG_INLINE u64 to(u32 rank) const { return for_rank ? for_rank[rank] : 0; }
+};
+
 // Lane r of the first warp talks to rank r.
-PG_INLINE void checker(const LaunchInfo& info, u32 workers, const u64* word_for) {
-  constexpr u32 kAll = 0xFFFFFFFF;
+template <class Words>
+PG_INLINE void checker(const LaunchInfo& info, u32 workers, const Words& words) {
   const u32 lane = threadIdx.x;
   if (lane >= kWarp) return;
   Control* mine = control(info, info.rank);
@@ -134,23 +167,23 @@ PG_INLINE void checker(const LaunchInfo& info, u32 workers, const u64* word_for)
   for (u32 k = 0; k < kMaxWorkers / kWarp; ++k) {
     epoch_of[k] = load_shared(&mine->epoch_of[k * kWarp + lane]);
   }
-  const u32 epoch = __shfl_sync(kAll, lane == 0 ? atomicAdd(&mine->epoch, 1) : 0, 0);
+  const u64 word = lane < kRanks ? words.to(lane) : 0;
+  const u32 epoch = __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(&mine->epoch, 1) : 0, 0);
   if (broken) return;
 
   // A worker that is behind belongs to an earlier launch, still running on another stream.
   bool overlap = false;
 #pragma unroll
   for (u32 k = 0; k < kMaxWorkers / kWarp; ++k) overlap |= epoch_of[k] - epoch > 1;
-  if (__any_sync(kAll, overlap)) return report(info, epoch, kOverlap);
+  if (__any_sync(kAllLanes, overlap)) return report(info, epoch, kOverlap);
 
   const u64 expected = signature(info, epoch);
   if (lane < kRanks) {
     Header& header = control(info, lane)->headers[epoch % 2][info.rank];
     for (int w = 0; w < 2; ++w) store_shared(&header.summary[w], info.summary[w]);
-    const u64 word = word_for ? word_for[lane] : 0;
     // Each half shows its own arrival, which spares a fence.
     for (int w = 0; word && w < 2; ++w) {
-      store_shared(&header.word[w], u64(epoch) << 32 | u32(word >> 32 * w));
+      store_shared(&header.word[w], u64(word_tag(epoch)) << 32 | u32(word >> 32 * w));
     }
     store_shared(&header.signature, word ? expected | kHasWord : expected);
   }
@@ -159,15 +192,13 @@ PG_INLINE void checker(const LaunchInfo& info, u32 workers, const u64* word_for)
     store_private(&mine->epoch_of[idle], epoch + 1);
   }
 
-  u64 theirs = expected;
-  const bool met = lane >= kRanks || wait_until(info, epoch, [&] {
-                     theirs = load_shared(&mine->headers[epoch % 2][lane].signature);
-                     return ((theirs ^ expected) & kEpochMask) == 0;
-                   });
-  if (!__all_sync(kAll, met)) return;
+  Heard heard{expected, word};
+  const bool met = lane >= kRanks || hear<Words::kReads>(info, epoch, lane, heard);
+  if (!__all_sync(kAllLanes, met)) return;
   // Not earlier: the next kernel could take the place that a peer on this GPU needs for this one.
   allow_next_kernel();
-  if ((theirs & ~kHasWord) != expected) report(info, epoch, kMismatch);
+  if (__any_sync(kAllLanes, heard.signature != expected)) return report(info, epoch, kMismatch);
+  if constexpr (Words::kReads) words.check(epoch, lane, word, heard.word);
 }
 
 class Worker {
@@ -195,32 +226,15 @@ class Worker {
     return wait_until(info, epoch, done);
   }
 
-  PG_INLINE const Header& header(u32 rank) const {
-    return control(info, info.rank)->headers[epoch % 2][rank];
-  }
-
-  // What that rank's checker had for this one, or 0. Call meet() first.
-  PG_INLINE u64 word_from(u32 rank) const {
-    u64 signature, low, high;
-    const bool came = wait([&] {
-      signature = load_shared(&header(rank).signature);
-      low = load_shared(&header(rank).word[0]);
-      high = load_shared(&header(rank).word[1]);
-      return !(signature & kHasWord) || (low >> 32 == epoch && high >> 32 == epoch);
-    });
-    if (!came) leave();
-    return signature & kHasWord ? high << 32 | u32(low) : 0;
-  }
-
-  // The whole block waits until every rank has begun the same call, or leaves.
-  PG_INLINE void meet() const {
+  // The whole block waits until every rank has begun the same call, or leaves. Thread r gets the
+  // word of rank r's checker.
+  PG_INLINE u64 meet() const {
     const u64 expected = signature(info, epoch);
-    u64 theirs = expected;
-    const bool met = !broken_ && (threadIdx.x >= kRanks || wait([&] {
-                                    theirs = load_acquire(&header(threadIdx.x).signature);
-                                    return ((theirs ^ expected) & kEpochMask) == 0;
-                                  }));
-    if (!__syncthreads_and(met && (theirs & ~kHasWord) == expected)) leave();
+    Heard heard{expected, 0};
+    const bool met =
+        !broken_ && (threadIdx.x >= kRanks || hear<true>(info, epoch, threadIdx.x, heard));
+    if (!__syncthreads_and(met && heard.signature == expected)) leave();
+    return heard.word;
   }
 
  private:
@@ -230,13 +244,13 @@ class Worker {
 // A kernel that starts with Worker::meet loses no time if a worker is the checker first.
 enum class Checker { Apart, Works };
 
-// Runs `work(worker)` in each worker, and the checker. That tells each rank its `word_for`.
-template <Checker Role, class Work>
-PG_INLINE void collective(const LaunchInfo& info, Work work, const u64* word_for = nullptr) {
+// Runs `work(worker)` in each worker, and the checker.
+template <Checker Role, class Work, class Told = Words>
+PG_INLINE void collective(const LaunchInfo& info, Work work, const Told& words = {}) {
   const u32 workers = gridDim.x - (Role == Checker::Apart);
   wait_for_previous_kernel();
   const bool last = blockIdx.x == gridDim.x - 1;
-  if (last) checker(info, workers, word_for);
+  if (last) checker(info, workers, words);
   if (last && Role == Checker::Apart) return;
   const Worker worker(info, workers);
   // One thread speaks for its whole block, so in the last only the checker may.

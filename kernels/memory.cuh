@@ -8,6 +8,9 @@
 namespace pgkernel {
 
 constexpr u32 kRanks = PG_RANKS;
+constexpr u32 kAllLanes = 0xFFFFFFFF;
+
+PG_INLINE u32 lane() { return threadIdx.x % kWarp; }
 
 struct Pack {
   u32 word[4];
@@ -49,6 +52,7 @@ PG_PACK_ACCESS(load_passing, store_passing, ".cs")
     asm volatile("st" store_order ".global" type " [%0], %1;" ::"l"(to), reg(word) : "memory"); \
   }
 PG_WORD_ACCESS(u32, ".u32", "r", load_private, "", store_private, "")
+PG_WORD_ACCESS(u64, ".u64", "l", load_private, "", store_private, "")
 PG_WORD_ACCESS(u32, ".u32", "r", load_shared, ".relaxed.sys", store_shared, ".relaxed.sys")
 PG_WORD_ACCESS(u64, ".u64", "l", load_shared, ".relaxed.sys", store_shared, ".relaxed.sys")
 PG_WORD_ACCESS(u32, ".u32", "r", load_acquire, ".acquire.sys", store_release, ".release.sys")
@@ -134,16 +138,17 @@ PG_INLINE void store(const Span& span, u32 number, const Pack& pack) {
 struct Range {
   u32 first, end;
   u32 block = 0, blocks = 1;
+  u32 threads = blockDim.x;  // the first of each block, which take part
 };
 
 // use(number, fetch(number)) for this thread's numbers, with `Depth` fetches in flight. Warps take
 // turns across blocks, so that a short range still spreads over all of them.
 template <int Depth, class Fetch, class Use>
 PG_INLINE void for_each(const Range& range, Fetch fetch, Use use) {
-  const u32 step = range.blocks * blockDim.x;
+  const u32 step = range.blocks * range.threads;
   const u32 warp = threadIdx.x / kWarp * range.blocks + range.block;
 #pragma unroll 1
-  for (u32 i = range.first + warp * kWarp + threadIdx.x % kWarp; i < range.end; i += Depth * step) {
+  for (u32 i = range.first + warp * kWarp + lane(); i < range.end; i += Depth * step) {
     decltype(fetch(i)) fetched[Depth];
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {

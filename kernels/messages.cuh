@@ -6,10 +6,12 @@
 
 namespace pgkernel {
 
-// What rank `owner` keeps of its messages with `other`.
-PG_INLINE Pair* pair(const LaunchInfo& info, u32 owner, u32 other) {
-  return reinterpret_cast<Pair*>(of_rank(info.workspace, owner) + kPairsOffset) + other;
+// What this rank keeps of its messages with the launch's peer, and what that keeps.
+PG_INLINE Pair* pairs_of(const LaunchInfo& info, u32 rank) {
+  return reinterpret_cast<Pair*>(of_rank(info.workspace, rank) + kPairsOffset);
 }
+PG_INLINE Pair& mine(const LaunchInfo& info) { return pairs_of(info, info.rank)[info.peer]; }
+PG_INLINE Pair& theirs(const LaunchInfo& info) { return pairs_of(info, info.peer)[info.rank]; }
 
 // True in one thread of the grid, once all blocks have come here. It leaves `count` at 0.
 PG_INLINE bool last_to_finish(u32* count) {
@@ -28,24 +30,25 @@ PG_KERNEL(pg_put, ParcelArgs) {
   for_each<kDepth>(
       {0, args.data.packs, blockIdx.x, gridDim.x}, [&](u32 i) { return load<true>(args.data, i); },
       [&](u32 i, const Pack& pack) { store_private(at(args.place, i), pack); });
-  if (last_to_finish(&pair(info, info.rank, info.peer)->blocks_done[0][args.slot])) {
-    store_release(&pair(info, info.peer, info.rank)->parcel_ready[args.slot], args.number);
+  if (last_to_finish(&mine(info).blocks_done[0][args.slot])) {
+    store_release(&theirs(info).parcel_ready[args.slot], args.number);
   }
 }
 
 PG_KERNEL(pg_get, ParcelArgs) {
   const LaunchInfo& info = args.info;
-  Pair* mine = pair(info, info.rank, info.peer);
   wait_for_previous_kernel();
-  const auto ready = [&] { return load_acquire(&mine->parcel_ready[args.slot]) == args.number; };
+  const auto ready = [&] {
+    return load_acquire(&mine(info).parcel_ready[args.slot]) == args.number;
+  };
   if (!__syncthreads_and(threadIdx.x != 0 || wait_until(info, 0, ready))) return;
   allow_next_kernel();
   for_each<kDepth>(
       {0, args.data.packs, blockIdx.x, gridDim.x},
       [&](u32 i) { return load_passing(at(args.place, i)); },
       [&](u32 i, const Pack& pack) { store(args.data, i, pack); });
-  if (last_to_finish(&mine->blocks_done[1][args.slot])) {
-    store_shared(&pair(info, info.peer, info.rank)->parcel_taken[args.slot], args.number);
+  if (last_to_finish(&mine(info).blocks_done[1][args.slot])) {
+    store_shared(&theirs(info).parcel_taken[args.slot], args.number);
   }
 }
 
@@ -59,8 +62,24 @@ struct Piece {
   static constexpr u64 kLapMask = 0xFFFF;
 };
 
-// A block takes a run of pieces at a time, so that one fence serves them all. One thread calls
-// wait(piece) for each, all call copy(packs, place of a pack), and that thread calls done(piece).
+// A full block, less its last warp, takes the longest run in two passes.
+constexpr int kRingDepth = kLongestRun / 2 + 1;
+
+// __syncthreads_and among the block's first `threads`.
+PG_INLINE bool all_of_first(u32 threads, bool value) {
+  u32 all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; barrier.red.and.pred p, 1, %1, p; "
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(threads), "r"(u32(value))
+      : "memory");
+  return all;
+}
+
+// A block takes a run of pieces at a time. A lane of its first warp calls wait(piece) for each, and
+// all warps but the last call copy(packs, place of a pack). The last calls done(piece) while they
+// go on to the next run, so that they never wait for its fence.
 template <class Wait, class Copy, class Done>
 PG_INLINE void through_ring(const RingArgs& args, u64* counters, Wait wait, Copy copy, Done done) {
   wait_for_previous_kernel();
@@ -71,17 +90,23 @@ PG_INLINE void through_ring(const RingArgs& args, u64* counters, Wait wait, Copy
     return at(args.ring, (start_pack + i) % (kPieces * kPiecePacks));
   };
 
+  const u32 copiers = blockDim.x - kWarp;
   for (u32 first = blockIdx.x * args.run; first < args.pieces; first += gridDim.x * args.run) {
     const u32 end = min(first + args.run, args.pieces);
-    const bool watches = first + threadIdx.x < end;
-    const u64 number = start + first + threadIdx.x;
+    const bool has_piece = first + lane() < end;
+    const u64 number = start + first + lane();
     const Piece piece{u32(number % kPieces), u32(number / kPieces)};
-    if (!__syncthreads_and(!watches || wait(piece))) return;
-    // Not earlier: the next kernel could take the place that a peer on this GPU needs.
-    if (first + gridDim.x * args.run >= args.pieces) allow_next_kernel();
-    copy(Range{first * kPiecePacks, min(end * kPiecePacks, args.data.packs)}, place);
-    __syncthreads();
-    if (watches) done(piece);
+    const bool copies = threadIdx.x < copiers;
+    const bool met =
+        !copies || all_of_first(copiers, threadIdx.x >= kWarp || !has_piece || wait(piece));
+    if (copies && met) {
+      // Not earlier: the next kernel could take the place that a peer on this GPU needs.
+      if (first + gridDim.x * args.run >= args.pieces) allow_next_kernel();
+      const u32 end_pack = min(end * kPiecePacks, args.data.packs);
+      copy(Range{first * kPiecePacks, end_pack, 0, 1, copiers}, place);
+    }
+    if (!__syncthreads_and(met)) return;
+    if (!copies && has_piece) done(piece);
   }
   if (const u32 copy_number = blockIdx.x + threadIdx.x * gridDim.x; copy_number < kRingBlocks) {
     store_shared(&counters[copy_number], start + args.pieces);
@@ -90,43 +115,43 @@ PG_INLINE void through_ring(const RingArgs& args, u64* counters, Wait wait, Copy
 
 PG_KERNEL(pg_send, RingArgs) {
   const LaunchInfo& info = args.info;
-  Pair *mine = pair(info, info.rank, info.peer), *theirs = pair(info, info.peer, info.rank);
   through_ring(
-      args, mine->next_piece[0],
+      args, mine(info).next_piece[0],
       [&](Piece piece) {
-        const auto free = [&] { return load_shared(&mine->piece_taken[piece.slot]) == piece.lap; };
+        const auto free = [&] {
+          return load_shared(&mine(info).piece_taken[piece.slot]) == piece.lap;
+        };
         return wait_until(info, 0, free);
       },
       [&](const Range& packs, auto place) {
-        for_each<kDepth>(
+        for_each<kRingDepth>(
             packs, [&](u32 i) { return load<true>(args.data, i); },
             [&](u32 i, const Pack& pack) { store_private(place(i), pack); });
       },
       [&](Piece piece) {
-        store_release(&theirs->piece_ready[piece.slot], piece.mark(info.digest));
+        store_release(&theirs(info).piece_ready[piece.slot], piece.mark(info.digest));
       });
 }
 
 PG_KERNEL(pg_receive, RingArgs) {
   const LaunchInfo& info = args.info;
-  Pair *mine = pair(info, info.rank, info.peer), *theirs = pair(info, info.peer, info.rank);
   through_ring(
-      args, mine->next_piece[1],
+      args, mine(info).next_piece[1],
       [&](Piece piece) {
         u64 difference;
         const bool came = wait_until(info, 0, [&] {
-          difference = load_acquire(&mine->piece_ready[piece.slot]) ^ piece.mark(info.digest);
+          difference = load_acquire(&mine(info).piece_ready[piece.slot]) ^ piece.mark(info.digest);
           return (difference & Piece::kLapMask) == 0;
         });
         if (came && difference) report(info, 0, kWrongMessage, info.peer);
         return difference == 0;
       },
       [&](const Range& packs, auto place) {
-        for_each<kDepth>(
+        for_each<kRingDepth>(
             packs, [&](u32 i) { return load_passing(place(i)); },
             [&](u32 i, const Pack& pack) { store(args.data, i, pack); });
       },
-      [&](Piece piece) { store_shared(&theirs->piece_taken[piece.slot], piece.lap + 1); });
+      [&](Piece piece) { store_shared(&theirs(info).piece_taken[piece.slot], piece.lap + 1); });
 }
 
 }  // namespace pgkernel

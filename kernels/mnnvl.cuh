@@ -21,7 +21,7 @@ PG_KERNEL(pg_mnnvl, MnnvlArgs) {
     lamport_reduce(worker, args.reduce, Deal{args.token_packs}, args.buffer, inbox,
                    [&](u32 i, const Pack& pack) {
                      if (args.multicast) return store_multicast(at(args.multicast + sums, i), pack);
-                     store_to_all(args.buffer, rank, sums, i, pack);
+                     post_to_next(kRanks, args.buffer, rank, sums, i, pack);
                    });
     if (args.multicast) fence_aliases();
     if (args.collect) lamport_collect(worker, args.reduce, mine + sums, args.multicast);

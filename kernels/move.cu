@@ -40,15 +40,16 @@ PG_KERNEL(pg_exchange, PartsArgs) {
 PG_KERNEL(pg_exchange_ragged, RaggedArgs) {
   const auto work = [&](const Worker& worker) {
     Channel channel(worker);
-    const u32 peer = threadIdx.x % kWarp;
-    const u64 word = peer < kRanks ? worker.word_from(peer) : 0;
-    const bool wrong = peer < kRanks && ragged_length(word) != args.expected[peer];
+    __shared__ u32 packs;
+    const u32 peer = threadIdx.x;
+    const bool wrong = peer < kRanks && ragged_length(channel.word()) != args.expected[peer];
     if (wrong) report(worker.info, worker.epoch, kWrongSize, peer);
-    if (__any_sync(~0u, wrong)) leave();
-    const u32 packs = __reduce_max_sync(~0u, ragged_longest(word));
+    const u32 longest = __reduce_max_sync(kAllLanes, ragged_longest(channel.word()));
+    if (threadIdx.x == 0) packs = longest;
+    if (__syncthreads_or(wrong)) leave();
     exchange(channel, args.parts, packs, parts_chunk(packs, worker.count, kRanks));
   };
-  collective<Checker::Works>(args.parts.info, work, args.word_for);
+  collective<Checker::Works>(args.parts.info, work, Words{args.word_for});
 }
 
 // The self-test of new peer memory. It waits for nothing, so it cannot hang: one thread writes

@@ -17,13 +17,13 @@ PG_INLINE void oneshot_allreduce(const Worker& worker, const ReduceArgs& args) {
 #pragma unroll
         for (u32 turn = 1; turn < kRanks; ++turn) {
           const u32 peer = (info.rank + turn) % kRanks;
-          char* inbox = of_rank(info.workspace, peer) + lamport_stage(worker);
-          post(inbox_slot(inbox, slots, peer, info.rank, i), own);
+          char* inbox = lamport_stage(worker, peer);
+          post<kExact>(inbox_slot(inbox, slots, peer, info.rank, i), own);
         }
       });
 
   worker.leave_if_broken();
-  char* inbox = of_rank(info.workspace, info.rank) + lamport_stage(worker);
+  char* inbox = lamport_stage(worker, info.rank);
   Output(args).write<kPartsDepth>(
       range, [&](u32 i) { return load_parts<load_shared>(load(args.in, i), inbox, slots, i); },
       [&](u32 i, Parts& parts) {

@@ -82,16 +82,15 @@ class Output {
     constexpr u32 kWarps = kMaxRowThreads / kWarp;
     // Two sets in turn, so that one barrier a row is enough.
     __shared__ float of_warp[2][max_threads(kRanks) / kWarp];
-    const u32 lane = threadIdx.x % kWarp;
     const u32 warps = with_.row_threads / kWarp;
 #pragma unroll
-    for (u32 gap = kWarp / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
+    for (u32 gap = kWarp / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(kAllLanes, value, gap);
     turn_ ^= 1;
-    if (lane == 0) of_warp[turn_][threadIdx.x / kWarp] = value;
+    if (lane() == 0) of_warp[turn_][threadIdx.x / kWarp] = value;
     __syncthreads();
-    value = lane % kWarps < warps ? of_warp[turn_][row_group * warps + lane % kWarps] : 0;
+    value = lane() % kWarps < warps ? of_warp[turn_][row_group * warps + lane() % kWarps] : 0;
 #pragma unroll
-    for (u32 gap = kWarps / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
+    for (u32 gap = kWarps / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(kAllLanes, value, gap);
     return value;
   }
 

@@ -21,14 +21,14 @@ namespace pgkernel {
 // kernels, with the same grid. Its peers may have launched that one.
 PG_KERNEL(pg_mapped_or_lamport, MappedArgs) {
   const auto work = [&](const Worker& worker) {
-    if (Channel channel(worker); mapped_allreduce(worker, channel, args)) return;
+    if (Channel channel(worker); mapped_allreduce<true>(worker, channel, args)) return;
     if constexpr (kRanks == 2) {
       oneshot_allreduce(worker, args.reduce);
     } else {
       twoshot_allreduce(worker, args.reduce);
     }
   };
-  collective<Checker::Apart>(args.reduce.info, work, args.address_at);
+  collective<Checker::Apart>(args.reduce.info, work, Words{args.address_at});
 }
 #endif
 

@@ -39,25 +39,6 @@ PG_INLINE void stream_allreduce(Channel& channel, const ReduceArgs& args, u32 ch
       work(first, min(chunk, args.in.packs - first));
     };
 
-    phase(kAddLag + 1, [&](u32 first, u32 count) {
-      const auto fetch = [&](const Deal::Card& card) {
-        return load_passing(at(channel.written(card.owner), card.slot));
-      };
-      if constexpr (PG_FUSED) {
-        // The epilogue needs whole rows, so this rank's sums have waited with the others.
-        output.write<kDepth>(
-            {first, first + count}, [&](u32 i) { return fetch(deal.card(i - first)); },
-            [](u32, const Pack& pack) { return pack; });
-      } else {
-        for_each<kDepth>(
-            {0, kOthers * slots}, [&](u32 index) { return fetch(deal.foreign(rank, index)); },
-            [&](u32 index, const Pack& total) {
-              const u32 pack = deal.foreign(rank, index).pack;
-              if (pack < count) store<true>(args.out, first + pack, total);
-            });
-      }
-    });
-
     phase(kAddLag, [&](u32 first, u32 count) {
       for_each<kPartsDepth>(
           {0, slots},
@@ -93,6 +74,25 @@ PG_INLINE void stream_allreduce(Channel& channel, const ReduceArgs& args, u32 ch
             });
       });
     }
+
+    phase(kAddLag + 1, [&](u32 first, u32 count) {
+      const auto fetch = [&](const Deal::Card& card) {
+        return load_passing(at(channel.written(card.owner), card.slot));
+      };
+      if constexpr (PG_FUSED) {
+        // The epilogue needs whole rows, so this rank's sums have waited with the others.
+        output.write<kDepth>(
+            {first, first + count}, [&](u32 i) { return fetch(deal.card(i - first)); },
+            [](u32, const Pack& pack) { return pack; });
+      } else {
+        for_each<kDepth>(
+            {0, kOthers * slots}, [&](u32 index) { return fetch(deal.foreign(rank, index)); },
+            [&](u32 index, const Pack& total) {
+              const u32 pack = deal.foreign(rank, index).pack;
+              if (pack < count) store<true>(args.out, first + pack, total);
+            });
+      }
+    });
 
     if (channel.step() == rounds + kAddLag) break;
   }

@@ -129,16 +129,6 @@ class Buffers:
         self.register(memory, 0, nbytes)
         return holder.tensor(memory.device, dtype, shape)
 
-    def zeros(self, nbytes: int, holder: object) -> PeerMemory:
-        """Memory that lasts as long as `holder`. Raises `Unavailable` on all ranks, or on none."""
-        memory = self._allocate(nbytes)
-        self._held[next(self._numbers)] = memory, weakref.ref(holder)
-        with driver.on(memory.device):
-            driver.call("cuMemsetD32", memory.local, 0, memory.stride // 4)
-            driver.call("cuStreamSynchronize", 0)
-        self._peers.gather(None)  # no peer writes before all have cleared
-        return memory
-
     def mnnvl(self, nbytes: int, prefer_fabric: bool) -> MnnvlMemory:
         """Raises `Unavailable` on all ranks, or on none."""
         # Halves start on cache lines.

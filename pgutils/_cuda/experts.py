@@ -7,15 +7,11 @@ from typing import TYPE_CHECKING
 from .. import _config
 from .._errors import Error
 from .._native import core
-from .memory import PeerMemory
 from .state import CudaState
 from .steps import Unavailable
 
 if TYPE_CHECKING:
     import torch
-
-# A function, and the base and the stride of its peer memory.
-Kernel = tuple[int, int, int]
 
 _FAULT_WORDS = 4
 # Never freed: a graph may write one after its group is closed.
@@ -32,8 +28,7 @@ class ExpertState:
         self.device = device
         self.serials = itertools.count(1)
         self._alone = group.size == 1
-        self._kernels: dict[tuple[str, str | None], Kernel | None] = {}
-        self._memory: PeerMemory | None = None
+        self._kernels: dict[tuple[str, str | None], int | None] = {}
         with torch.inference_mode(False):
             size = core.CUDA_LIMITS["status_bytes"]
             spare = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -43,13 +38,13 @@ class ExpertState:
             self._shown_fault = torch.frombuffer(words, dtype=torch.int64)
             self._first_fault = torch.zeros(_FAULT_WORDS, dtype=torch.int64, device=device)
 
-    def kernel(self, state: CudaState, name: str, dtype: str | None = None) -> Kernel | None:
+    def kernel(self, state: CudaState, name: str, dtype: str | None = None) -> int | None:
         """None if kernels cannot serve. The first call for each is collective."""
         if (name, dtype) not in self._kernels:
             self._kernels[name, dtype] = self._load(state, name, dtype)
         return self._kernels[name, dtype]
 
-    def _load(self, state: CudaState, name: str, dtype: str | None) -> Kernel | None:
+    def _load(self, state: CudaState, name: str, dtype: str | None) -> int | None:
         import torch
 
         if self._alone or state.no_kernels:
@@ -60,13 +55,10 @@ class ExpertState:
                 "run the same call once outside the graph first"
             )
         try:
-            function = state.kernel("experts.cu", f"pg_{name}", dtype)
-            if self._memory is None:
-                self._memory = state.buffers.zeros(core.EXPERT_LIMITS["peer_bytes"], self)
+            return state.kernel("experts.cu", f"pg_{name}", dtype)
         except Unavailable as why:
             _config.log.warning("the experts' %s runs without its kernel: %s", name, why)
             return None
-        return function, self._memory.base, self._memory.stride
 
     def report(self, fault: "torch.Tensor") -> None:
         """Breaks the group once the GPU gets here, if the ExpertFault's kind is not 0."""

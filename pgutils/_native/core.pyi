@@ -38,7 +38,7 @@ def expert_route(
     counts: Any,
     offsets: Any,
     options: tuple[int, int | None, int | None, int],
-    kernel: tuple[int, int, int] | None = None,
+    kernel: int = 0,
 ) -> Any: ...
 def expert_move(
     group: Group,
@@ -49,7 +49,7 @@ def expert_move(
     tokens: int,
     pairs: list[tuple[Any, Any]],
     weights: Any,
-    kernel: tuple[int, int, int] | None = None,
+    kernel: int = 0,
 ) -> None: ...
 def reads_tensor_fields() -> bool: ...
 def expert_range(experts: int, size: int, rank: int) -> range: ...

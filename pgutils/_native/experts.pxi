@@ -8,15 +8,8 @@ cdef extern from "cuda/expert_launch.h" namespace "pgkernel" nogil:
     const int64_t kTooManyRows "pgkernel::ExpertFault::kTooManyRows"
     const int64_t kOtherRoute "pgkernel::ExpertFault::kOtherRoute"
 
-    cdef struct ExpertHalf:
-        pass
-
     cdef struct ExpertFault:
         long long rank, value, limit, kind
-
-    cdef struct ExpertHalves "pgkernel::Peers":
-        char* base
-        size_t stride
 
     cdef cppclass ExpertSplit:
         unsigned experts, ranks
@@ -49,7 +42,7 @@ cdef extern from "cuda/expert_launch.h" namespace "pgcore" nogil:
     void use_experts(Call&, ExpertCall&) except +set_python_error
 
     cdef cppclass ExpertLaunch "pgcore::cuda::ExpertLaunch":
-        void prepare(Call&, CudaFunction, ExpertHalves, unsigned max_blocks, unsigned ranks)
+        void prepare(Call&, CudaFunction, unsigned max_blocks, unsigned ranks)
 
 cdef extern from "experts.h" namespace "pgcore::python" nogil:
     const Collective kRoute "pgcore::Collective::Route"
@@ -68,7 +61,6 @@ EXPERT_LIMITS = {
     "kernel_experts": kMaxKernelExperts,
     "kernel_ids": kMaxKernelIds,
     "launch_tensors": kMaxLaunchTensors,
-    "peer_bytes": 2 * sizeof(ExpertHalf),
     # The head of a plan.
     "serial": kSerial,
     "most_tokens": kMostTokens,
@@ -100,21 +92,17 @@ cdef int describe_plan(ExpertCall* asked, object head, object places) except -1:
 
 
 cdef int run_experts(
-    Group group, Call* call, ExpertCall* asked, str text, list inputs, tuple kernel
+    Group group, Call* call, ExpertCall* asked, str text, list inputs, uintptr_t kernel
 ) except -1:
-    """`kernel` is a function, and the base and the stride of its peer memory."""
+    """`kernel` is a CUDA function, or 0 on the host."""
     cdef ExpertLaunch launch
-    cdef ExpertHalves halves
-    cdef uintptr_t function, base
     cdef unsigned blocks
     asked.text = to_text(text)
     call.interrupt = check_signals
     use_experts(call[0], asked[0])
-    if kernel is not None:
-        function, base, halves.stride = kernel
-        halves.base = <char*>base
+    if kernel:
         blocks = dispatcher_of(group.native[0]).launcher().max_blocks()
-        launch.prepare(call[0], <CudaFunction>function, halves, blocks, group.size)
+        launch.prepare(call[0], <CudaFunction>kernel, blocks, group.size)
         call.stream = current_stream(call.input.device)
     _event = profile(name(call.what), &call.input, inputs[0], None)
     run_holding(group.native[0], call[0], inputs)
@@ -123,7 +111,7 @@ cdef int run_experts(
 
 def expert_route(
     Group group not None, str text, ids, head, places, counts, offsets, tuple options,
-    tuple kernel=None
+    uintptr_t kernel=0
 ):
     """Fills the plan, and returns its places: on the host, those are made here.
 
@@ -147,7 +135,7 @@ def expert_route(
 
 def expert_move(
     Group group not None, str text, bint combines, head, places, size_t tokens, list pairs,
-    weights, tuple kernel=None
+    weights, uintptr_t kernel=0
 ):
     """Dispatches or combines each pair's first tensor into its second.
 

@@ -8,16 +8,17 @@ import math
 import torch
 from torch import Tensor
 
-from .._cuda.experts import ExpertState, Kernel
+from .._cuda.experts import ExpertState
 from .._errors import Error
 from .._group.group import Group
 from .._native import core
 from . import _by_collectives
 from ._plan import LIMITS, Options, Plan, Routed, new_tables
 
-# Within these, a worker's inbox holds a task, and the kernels count tasks in 32 bits.
+# Within these, a worker's inbox holds a task, and 31 bits count tasks and a token's bytes.
 _MOST_KERNEL_SLOTS = 1024
-_MOST_KERNEL_BYTES = 1 << 38
+_MOST_KERNEL_BYTES = 1 << 37
+_MOST_KERNEL_ROW_BYTES = 1 << 29
 _NO_ROUTE = torch.zeros(LIMITS["plan_words"], dtype=torch.int32, device="cpu")
 
 
@@ -30,9 +31,7 @@ def state_of(group: Group, device: torch.device) -> ExpertState:
     return cuda.experts
 
 
-def _kernel(
-    group: Group, device: torch.device, name: str, dtype: str | None = None
-) -> Kernel | None:
+def _kernel(group: Group, device: torch.device, name: str, dtype: str | None = None) -> int | None:
     return state_of(group, device).kernel(group._cuda_state(), name, dtype)
 
 
@@ -88,7 +87,11 @@ def route(group: Group, text: str, ids: Tensor, options: Options) -> Routed:
 def _kernels_take(plan: Plan, x: Tensor) -> bool:
     tokens, _, slots = plan.places.shape
     row_bytes = math.prod(x.shape[1:]) * x.itemsize
-    return slots <= _MOST_KERNEL_SLOTS and tokens * max(row_bytes, 1024) <= _MOST_KERNEL_BYTES
+    return (
+        slots <= _MOST_KERNEL_SLOTS
+        and row_bytes <= _MOST_KERNEL_ROW_BYTES
+        and tokens * max(row_bytes, 1024) <= _MOST_KERNEL_BYTES
+    )
 
 
 def dispatch(group: Group, text: str, plan: Plan, pairs: list[tuple[Tensor, Tensor]]) -> None:

@@ -8,12 +8,12 @@ namespace pgcore::cuda {
 
 class ExpertLaunch {
  public:
-  // Makes `call` a launch of `function`, whose ranks have their two ExpertHalf in `halves`.
-  void prepare(Call& call, Function function, Peers halves, u32 max_blocks, u32 ranks);
+  // Makes `call` a launch of `function`.
+  void prepare(Call& call, Function function, u32 max_blocks, u32 ranks);
 
  private:
-  void prepare_route(const ExpertCall& call, Peers halves, u32 ranks);
-  void prepare_rows(const ExpertCall& call, Peers halves, u32 max_blocks, u32 width);
+  void prepare_route(const ExpertCall& call, u32 ranks);
+  void prepare_rows(const ExpertCall& call, u32 max_blocks, u32 threads, u32 width);
 
   CustomLaunch launch_;
   RouteArgs route_;

@@ -90,8 +90,8 @@ void KernelCarrier::capture(const Message& message, bool receives, const Capture
   const u32 most_blocks = std::min(launcher_.max_blocks(), kRingBlocks);
   args.run = even_chunk(args.pieces, most_blocks, 1, kLongestRun, 1);
   const u32 blocks = std::min<u32>(ceil_div(args.pieces, args.run), most_blocks);
-  const u32 threads =
-      std::clamp<u32>(round_up(args.data.packs, kWarp), kRingBlocks, max_threads(size_));
+  const u32 copiers = round_up(args.data.packs, kWarp);  // one more warp tells the peer
+  const u32 threads = std::clamp<u32>(copiers + kWarp, kRingBlocks, max_threads(size_));
   launch_kernel(receives ? receive_ : send_, blocks, threads, &args, message.stream,
                 launcher_.hardware().dependent_launch);
 }

@@ -15,7 +15,7 @@ constexpr u32 kFirstEpoch = -200;
 // In packs, and the best powers of two on an H200. A Lamport kernel gets a worker for each grain.
 constexpr u32 kOneShotGrain = 256, kTwoShotGrain = 512;
 // From here on, reading mapped inputs saves more than waiting for their addresses costs.
-constexpr std::size_t least_mapped_bytes(int ranks) { return ranks == 2 ? 2 << 20 : 1280 << 10; }
+constexpr std::size_t least_mapped_bytes(int ranks) { return ranks == 2 ? 2 << 20 : 1 << 20; }
 
 // The bytes that an all-reduce may not be cut within.
 std::size_t unit_bytes(const Call& call) {

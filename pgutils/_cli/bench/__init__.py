@@ -67,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time", type=seconds, default=method.seconds, help="seconds a contender and size")
     add("--timeout", type=seconds, default=60.0, help="seconds that a call may wait (default: 60)")
     add("--out-of-place", action="store_true", help="give our allreduce and reduce an `out`")
+    add("--learn-sizes", action="store_true", help="our ragged calls are not told what comes")
     add("--no-pin", action="store_true", help="leave each rank's CPU to the system")
     add("--launched", action="store_true", help=argparse.SUPPRESS)
 
@@ -161,6 +162,7 @@ def _measure(
         algorithms=[None if name == "auto" else name for name in args.algorithm or ["auto"]],
         against=list(dict.fromkeys(args.against)),
         in_place=not args.out_of_place,
+        learn_sizes=args.learn_sizes,
         pin=not args.no_pin,
         cores=args.cores,
         pretend=pretend,

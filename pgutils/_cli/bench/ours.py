@@ -25,10 +25,11 @@ class Ours:
         algorithm: str | None = None,
         in_place: bool = True,
         fuse: bool = True,
+        learn_sizes: bool = False,
     ) -> None:
         self.name = "/".join(filter(None, ("pgutils" if fuse else "unfused", buffers, algorithm)))
         self._group, self._buffers, self._algorithm = group, buffers, algorithm
-        self._in_place, self._fuse = in_place, fuse
+        self._in_place, self._fuse, self._learn_sizes = in_place, fuse, learn_sizes
 
     def forms(self, case: Case) -> list[Form]:
         group, fused = self._group, case.collective == "fused"
@@ -50,6 +51,7 @@ class Ours:
             names = {"group": group, "x": x, "y": y, "sizes": work.sizes}
             form = with_epilogue(Form(work, self._statement(work), names))
         form.finish = group.synchronize
+        form.capturable = not (self._learn_sizes and case.collective in ("allgatherv", "alltoallv"))
         buffers = self._buffers or ("numpy" if as_arrays else "torch")
         form.details = lambda: {"input": buffers, "route": self._route(work)}
         return [form]
@@ -65,13 +67,14 @@ class Ours:
         out = "" if work.in_place else ", out=y"
         root_out = out if at_root else ""
         algorithm = f", algorithm={self._algorithm!r}" if self._algorithm else ""
+        sizes = None if self._learn_sizes else "sizes"
         return {
             "allreduce": f"group.allreduce(x{op}{out}{algorithm})",
             "allgather": "group.allgather(x, out=y)",
-            "allgatherv": "group.allgatherv(x, sizes, out=y)",
+            "allgatherv": f"group.allgatherv(x, {sizes}, out=y)",
             "reduce_scatter": f"group.reduce_scatter(x{op}, out=y)",
             "alltoall": "group.alltoall(x, out=y)",
-            "alltoallv": "group.alltoallv(x, sizes, sizes, out=y)",
+            "alltoallv": f"group.alltoallv(x, sizes, {sizes}, out=y)",
             "broadcast": "group.broadcast(x, root)",
             "reduce": f"group.reduce(x, {work.op!r}, root{root_out})",
             "gather": f"group.gather(x, root{root_out})",

@@ -35,6 +35,7 @@ class Settings:
     algorithms: Sequence[str | None] = (None,)
     against: Sequence[str] = ()
     in_place: bool = True
+    learn_sizes: bool = False
     pin: bool = True
     cores: int = 1  # of each rank
     pretend: hosts.Pretend | None = None
@@ -76,7 +77,9 @@ def run(settings: Settings, output: Output) -> Report:
         method=dataclasses.asdict(settings.method),
         start_rss_bytes=min(control.allgather_object(start_rss)),
     )
-    ours = functools.partial(Ours, world, in_place=settings.in_place)
+    ours = functools.partial(
+        Ours, world, in_place=settings.in_place, learn_sizes=settings.learn_sizes
+    )
     # A group remembers how it ran its last calls, and would go on with one thread for a while.
     alone = world.split(0) if settings.cores > 1 else None
     for case in _distinct(settings.cases, world.size):
@@ -89,7 +92,9 @@ def run(settings: Settings, output: Output) -> Report:
         if case.collective == "fused":
             contenders.append(ours(fuse=False))
         if alone is not None and case.kind.sized:
-            contenders.append(OneThread(alone, in_place=settings.in_place))
+            contenders.append(
+                OneThread(alone, in_place=settings.in_place, learn_sizes=settings.learn_sizes)
+            )
         contenders += peers
         if case.collective == "experts":
             contenders = experts.contenders(world, settings.against)
