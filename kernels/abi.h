@@ -58,7 +58,7 @@ struct Control {
 constexpr u32 kParcels = 1024;
 // Graphs have a ring of pieces.
 constexpr u32 kPieces = 1024, kPiecePacks = 1024;
-constexpr u64 kRingBytes = u64(kPieces) * kPiecePacks * kPackBytes;
+constexpr u64 kGraphRingBytes = u64(kPieces) * kPiecePacks * kPackBytes;
 constexpr u32 kRingBlocks = 64, kLongestRun = 8;
 static_assert(kRingBlocks * kLongestRun <= kPieces);
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 LIMITS = core.CUDA_LIMITS
 # A stage's half then holds 1 MiB for each of 4 ranks, or the longest fused row for each of 8.
 _OWN_MNNVL_BYTES = 2 * LIMITS["mnnvl_stages"] * (4 << 20)
+_LONGEST_SWEEP = 1.0
 
 
 class _Retired(NamedTuple):
@@ -41,15 +42,19 @@ def retire(device: int, free: Callable[[], object], in_use: Callable[[], bool]) 
 
 
 def sweep() -> None:
-    """Frees the retired memory that nothing uses any more."""
-    if core.CudaDispatcher.nccl_is_busy():
-        return  # freeing would wait for that call, of whatever group, and it may be stuck
-    with _lock:
-        for entry in [entry for entry in _retired if not entry.in_use()]:
-            _retired.remove(entry)
-            with contextlib.suppress(BackendError), driver.on(entry.device):
-                driver.call("cuCtxSynchronize")
-                entry.free()
+    """Frees the retired memory that nothing uses any more, unless its device stays busy.
+
+    Freeing waits for every kernel, of whatever group, and one may be waiting for a peer.
+    """
+    with _lock, contextlib.suppress(BackendError):
+        unused = [entry for entry in _retired if not entry.in_use()]
+        for device in {entry.device for entry in unused}:
+            if not core.gpu_becomes_idle(device, _LONGEST_SWEEP):
+                continue
+            for entry in [entry for entry in unused if entry.device == device]:
+                _retired.remove(entry)
+                with contextlib.suppress(BackendError), driver.on(device):
+                    entry.free()
 
 
 def in_user_buffer(tensor: "torch.Tensor") -> bool:

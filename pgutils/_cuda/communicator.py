@@ -1,4 +1,4 @@
-"""Starting and ending a group's NCCL communicator: the wrapped group's, or one of our own."""
+"""Starting a group's NCCL communicator: the wrapped group's, or one of our own."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING, Any
 
 from .._bootstrap.bootstrap import Bootstrap
 from .._errors import BackendError
+from .._native.core import NcclCommunicator
 from .._native.errand import Errand
-from . import libnccl
-from .libnccl import OwnCommunicator
 from .steps import Unavailable, together
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _LONGEST_START = 120.0
-_LONGEST_END = 1.0
 
 
 def why_unavailable() -> str:
     """Why this process cannot use NCCL; empty if it can."""
     try:
-        libnccl.library()
+        import torch  # noqa: F401  (it loads the one that it was built with)
+
+        NcclCommunicator.load()
     except ImportError:
         return "torch is missing"
-    except OSError:
+    except BackendError:
         return "this torch has no NCCL library"
     return ""
 
@@ -44,12 +44,13 @@ def why_indistinct(identities: Iterable[tuple[str, str]]) -> str:
 
 
 class WrappedCommunicator:
-    """torch's backend, with the calls of `OwnCommunicator`. Each wait only orders the stream."""
-
-    handle = 0  # it is not ours to abort
+    """torch's backend, with the calls of `NcclCommunicator`. Each wait only orders the stream."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
+
+    def end(self, *, abort: bool) -> None:
+        """It is torch's to end."""
 
     def _options(self, name: str, op: str | None, root: int | None = None) -> Any:
         import torch.distributed as dist
@@ -83,7 +84,7 @@ class WrappedCommunicator:
         self._backend.alltoall(list(targets), list(sources), self._options("AllToAll", None)).wait()
 
 
-Communicator = OwnCommunicator | WrappedCommunicator
+Communicator = NcclCommunicator | WrappedCommunicator
 
 
 def _wrapped(pg: Any, device: int) -> WrappedCommunicator | None:
@@ -136,22 +137,15 @@ def start(peers: Bootstrap, pg: Any, device: int) -> Communicator:
     if wrapped := _wrapped(pg, device):
         made.append(wrapped)
     else:
-        name = together(peers, libnccl.unique_id if peers.rank == 0 else bytes)[0]
+        name = together(peers, NcclCommunicator.unique_name if peers.rank == 0 else bytes)[0]
     try:
         if not made:
             _on_all_ranks(
-                peers, lambda: made.append(OwnCommunicator(name, peers.rank, peers.size, device))
+                peers, lambda: made.append(NcclCommunicator(name, peers.rank, peers.size, device))
             )
         _on_all_ranks(peers, lambda: _self_test(made[0], peers.size, device))
     except BaseException:
         for communicator in made:
-            end(communicator, abort=True)
+            communicator.end(abort=True)
         raise
     return made[0]
-
-
-def end(communicator: Communicator, *, abort: bool) -> None:
-    """Not collective. What NCCL has not done within a bound, it does on a thread."""
-    if isinstance(communicator, OwnCommunicator):
-        with Errand(lambda: communicator.end(abort=abort)) as errand:
-            errand.wait(_LONGEST_END)

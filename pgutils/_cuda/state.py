@@ -254,7 +254,7 @@ class CudaState:
             self._settle()
             return
         self._nccl = nccl.Nccl(started, self._peers.rank, self._topology.leaders, self.device)
-        self.native.watch_nccl(started.handle)
+        self.native.watch_nccl(started if isinstance(started, core.NcclCommunicator) else None)
 
     def run_nccl(self, call: tuple[Any, ...], fold: tuple[str, str] | None) -> None:
         """Takes the fields of `nccl.Call`; and if a kernel is to reduce, its dtype and op."""
@@ -275,11 +275,11 @@ class CudaState:
         def in_a_graph() -> bool:
             return graphs != 0 and ctypes.c_int.from_address(graphs).value > 0
 
-        if (route := self._nccl) is not None and not self.native.nccl_aborted():
+        if (route := self._nccl) is not None:
             if in_a_graph():
-                retire(device, lambda: communicator.end(route.communicator, abort=True), in_a_graph)
+                retire(device, lambda: route.communicator.end(abort=True), in_a_graph)
             else:
-                communicator.end(route.communicator, abort=False)
+                route.communicator.end(abort=False)
         if self._outboxes is not None:
             self._outboxes.close()
             retire(device, self._outboxes.free, in_a_graph)

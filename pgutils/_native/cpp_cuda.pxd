@@ -69,24 +69,40 @@ cdef extern from "cuda/dispatcher.h" namespace "pgcore::cuda" nogil:
     cdef cppclass Line:
         pass
 
+    cdef cppclass NcclName:
+        char* data()
+        size_t size()
+
+    cdef cppclass Communicator:
+        void join(const NcclName&, int rank, int size) except +set_python_error
+        void run(const Call&) except +set_python_error
+        void exchange(vector[View]&, vector[View]&, void* stream) except +set_python_error
+        void abort() except +set_python_error
+
+        @staticmethod
+        void destroy(const vector[Communicator*]&) except +set_python_error
+
+    cdef cppclass OnDevice:
+        OnDevice(int device) except +set_python_error
+
     cdef cppclass NativeDispatcher "pgcore::cuda::Dispatcher":
         void configure(const Hardware&) except +set_python_error
         void settle(const Settings&) except +set_python_error
         void carry_by_nccl() except +set_python_error
         vector[shared_ptr[Line]] lines() except +set_python_error
         void allow_skipping()
-        void watch_nccl(void* communicator) except +set_python_error
+        void watch_nccl(shared_ptr[Communicator]) except +set_python_error
         void set_mnnvl(const MnnvlBuffer&)
         Launcher& launcher()
         Post& post()
         const void* graphs()
-        cbool finished()
-        cbool nccl_aborted()
         int device()
 
     const char* dtype_name "pgcore::name"(DType)
     Variant variant(const Call&)
-    long nccl_calls "pgcore::cuda::g_nccl_calls.load"()
+    cbool becomes_idle(int device, double seconds) except +set_python_error
+    void load_nccl() except +set_python_error
+    NcclName new_nccl_name() except +set_python_error
     void free_lines "pgcore::cuda::Line::free"(vector[shared_ptr[Line]]&) except +set_python_error
 
 cdef extern from "cuda/aside.h" nogil:

@@ -22,15 +22,11 @@ cdef MnnvlBuffer to_mnnvl(tuple described) except *:
     return buffer
 
 
-@cython.final
-cdef class NcclLines:
-    """The communicators and the memory that a closed group's messages have used."""
-
-    cdef vector[shared_ptr[Line]] lines
-
-    def free(self):
-        with nogil:
-            free_lines(self.lines)
+def gpu_becomes_idle(int device, double seconds):
+    cdef bint idle
+    with nogil:
+        idle = becomes_idle(device, seconds)
+    return idle
 
 
 @cython.final
@@ -105,17 +101,12 @@ cdef class CudaDispatcher:
         """Lets calls that are made aside skip their meeting. All ranks say so before any call."""
         self.native.allow_skipping()
 
-    def watch_nccl(self, uintptr_t communicator):
-        """Takes the ncclComm_t to abort if the group breaks; or 0, to leave it alone."""
-        self.native.watch_nccl(<void*>communicator)
-
-    def nccl_aborted(self):
-        return self.native.nccl_aborted()
-
-    @staticmethod
-    def nccl_is_busy():
-        """Whether any group of this process has a call of NCCL under way."""
-        return nccl_calls() > 0
+    def watch_nccl(self, NcclCommunicator own):
+        """Takes the communicator to abort if the group breaks; or None, for torch's."""
+        cdef shared_ptr[Communicator] communicator
+        if own is not None:
+            communicator = own.native
+        self.native.watch_nccl(communicator)
 
     def add_user_buffer(self, uintptr_t address, size_t nbytes, list address_at):
         cdef UserBuffer buffer
@@ -129,10 +120,6 @@ cdef class CudaDispatcher:
 
     def set_mnnvl(self, tuple buffer):
         self.native.set_mnnvl(to_mnnvl(buffer))
-
-    def finished(self):
-        """Whether closing the group saw all its device work end well."""
-        return self.native.finished()
 
     def graph_counter(self):
         """The address of an int that counts the live graphs with this group's calls, or 0."""

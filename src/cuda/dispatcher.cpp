@@ -42,8 +42,8 @@ void Dispatcher::settle(const Settings& settings) {
   post_.start();
 }
 
-void Dispatcher::watch_nccl(void* communicator) {
-  nccl_ = std::make_unique<NcclWatch>(health_, device(), communicator);
+void Dispatcher::watch_nccl(std::shared_ptr<Communicator> communicator) {
+  nccl_ = std::make_unique<NcclWatch>(health_, device(), std::move(communicator));
 }
 
 void Dispatcher::check() {

@@ -76,10 +76,8 @@ class Dispatcher {
     return spare;
   }
   void set_mnnvl(const MnnvlBuffer& buffer) { mnnvl_ = buffer; }
-  void watch_nccl(void* communicator);
-  bool nccl_aborted() const { return nccl_ && nccl_->aborted(); }
-  // Whether close() saw all device work end well.
-  bool finished() const { return finished_; }
+  // Null stands for torch's own, which is never aborted.
+  void watch_nccl(std::shared_ptr<Communicator> communicator);
   // The group's GPU, or kHost before set-up. Any thread may ask.
   int device() const { return ready_ ? launcher_->hardware().device : kHost; }
   Launcher& launcher() { return *launcher_; }
@@ -97,6 +95,7 @@ class Dispatcher {
   [[noreturn]] void refuse(Call& call, const Capture& capture, const std::string& why);
   void launch(Method method, const Call& call, const Capture& capture, bool met);
   void finish_fusion(const Call& call);
+  bool has_graphs() const { return graphs() && *graphs() > 0; }
   void drain(Interrupt interrupt);
 
   Owner& owner_;
@@ -111,7 +110,7 @@ class Dispatcher {
   Courier courier_;
   std::optional<MnnvlBuffer> mnnvl_;
   std::atomic<bool> ready_{false};  // for callers that do not have the group's turn
-  bool finished_ = false, skipping_allowed_ = false;
+  bool skipping_allowed_ = false;
 };
 
 }  // namespace pgcore::cuda

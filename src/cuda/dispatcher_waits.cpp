@@ -28,7 +28,7 @@ void Dispatcher::drain(Interrupt interrupt) {
           true);
     }
     if (!nccl_) return;
-    if (const double timeout = nccl_->graph_timeout(); timeout >= 0) {
+    if (const double timeout = nccl_->graph_timeout(); timeout >= 0 && has_graphs()) {
       nccl_->inspect("a CUDA graph with NCCL calls", waited, timeout);
     }
     health_.check();
@@ -40,11 +40,8 @@ void Dispatcher::drain(Interrupt interrupt) {
   }
   while (post_.sending() && !health_.broken()) pause();
   // A graph may be replayed on any stream, and only a blocking call waits for them all.
-  if (launcher_->graphs()) {
-    std::future<void> idle = run_apart([device] {
-      const OnDevice there(device);
-      PG_CUDA(cuCtxSynchronize, );
-    });
+  if (has_graphs()) {
+    std::future<void> idle = synchronize_apart(device);
     while (!has_ended(idle)) pause();
     idle.get();
   }
@@ -65,19 +62,20 @@ void Dispatcher::synchronize(Interrupt interrupt, Stream current) {
 }
 
 void Dispatcher::close(bool finish, Interrupt interrupt) {
+  bool finished = false;
   Finally stop([&] {
-    post_.stop(!finished_);
-    if (nccl_) nccl_->stop(!finished_);
+    post_.stop(!finished);
+    if (nccl_) nccl_->stop(!finished);
     if (!monitor_) return;
     monitor_->check_and_warn();
-    if (!finished_) monitor_->abort();
+    if (!finished) monitor_->abort();
     monitor_->stop();
   });
   if (!ready_ || !finish || health_.broken()) return;
   // The peers need this rank's kernels to run to their end.
   try {
     drain(interrupt);
-    finished_ = true;
+    finished = true;
   } catch (const std::exception&) {
     if (current_error().kind == ErrorKind::Interrupt) throw;
   }

@@ -94,8 +94,8 @@ Error Monitor::failure_with(int peer) const {
   switch (status_.failure) {
     case kWrongSize:
       return Error(ErrorKind::Mismatch,
-                   cat("ranks disagree on the sizes of an alltoallv in a CUDA graph: send_sizes[",
-                       rank, "] of rank ", peer, " is not recv_sizes[", peer, "] of rank ", rank),
+                   cat("ranks disagree on the sizes of an alltoallv: send_sizes[", rank,
+                       "] of rank ", peer, " is not recv_sizes[", peer, "] of rank ", rank),
                    both_ends(peer, rank));
     case kWrongMessage:
       return wrong_captured_message(peer, rank);

@@ -112,10 +112,13 @@ bool NcclCarrier::put(const Message& send, char* place, const Parcel& parcel) {
     };
     poll_until(over, seconds, send.interrupt);
   };
+  bool goes = false;
+  const Finally free_room([&] {
+    if (!goes) end.numbers[load.slot] = load.number;
+  });
   copy_and_wait(place, send.buffer.data, load.bytes, send.stream);
   wait_while(Stage::Agreed, Stage::Launched, kPatience + end.last_bytes / kBytesPerSecond);
-  bool goes = end.stage == Stage::Idle;
-  if (goes) {
+  if (end.stage == Stage::Idle) {
     end.timeout = send.gpu_timeout;
     end.last_bytes = load.bytes;
     end.stage = Stage::Offered;
@@ -125,9 +128,9 @@ bool NcclCarrier::put(const Message& send, char* place, const Parcel& parcel) {
     });
     ask_ferry_to_tell(end.peer, {Note::kOffer, true, load, float(send.gpu_timeout)});
     wait_while(Stage::Offered, Stage::Offered, kPatience);
+    // A receiver that cannot launch now may be waiting for what this caller launches next.
     wait_while(Stage::Agreed, Stage::Agreed, kPatience);
   }
-  if (!goes) end.numbers[load.slot] = load.number;
   return goes;
 }
 
@@ -197,8 +200,6 @@ void NcclCarrier::check() {
 
 // Returns how long the end has waited for its peer, and breaks the group if that is in vain.
 double NcclCarrier::inspect(End& end, double time, bool probe) {
-  // A wait this young may be for a peer that only left after doing its part.
-  constexpr double kGrace = 0.5;
   Replays& replays = end.line->replays();
   const u32 turns = end.turns;
   if (std::exchange(end.seen_turns, turns) != turns || turns % 2 == 0) end.round_since = time;
@@ -206,19 +207,18 @@ double NcclCarrier::inspect(End& end, double time, bool probe) {
   const double in_round = time - end.round_since, in_replay = time - end.replay_since;
   const double waited = std::max(in_round, in_replay);
   if (probe && (end.awaited.exchange(false) || waited > 0)) health_.probe({end.peer});
-  if (waited > kGrace && health_.gone(end.peer)) {
+  if (waited > kNcclGrace && health_.gone(end.peer)) {
     health_.fail(health_.peer_error({end.peer}, words_for(end.peer)));
-  } else if (in_round > std::max(end.timeout.load(), kGrace) || in_replay > replays.timeout()) {
+  } else if (in_round > std::max(end.timeout.load(), kNcclGrace) || in_replay > replays.timeout()) {
     health_.fail(health_.timeout_error({end.peer}, words_for(end.peer), waited));
   }
   return waited;
 }
 
 bool NcclCarrier::watch() {
-  constexpr double kProbeEvery = 0.5;
   const double time = clock_.seconds();
   const bool probe = time >= next_probe_;
-  if (probe) next_probe_ = time + kProbeEvery;
+  if (probe) next_probe_ = time + Health::kProbeEvery;
   check();
   std::pair longest{0.0, 0};
   for (End* end : ends()) {

@@ -5,7 +5,7 @@
 // Streams share a few hardware queues, and freeing memory or loading a module holds up every launch
 // until the device is idle. So a kernel that waits for a peer can keep any later one from starting,
 // on any stream. Three rules keep a transfer out of a circle of such waits:
-// - A send returns only when its transfer is launched, ahead of whatever its caller launches next.
+// - A send waits until its transfer is launched, ahead of whatever its caller launches next.
 // - Nothing is launched before the data is ready and the receiver's queue is seen to be clear. If
 //   that takes long, the message goes through the host.
 // - The lower rank proposes, and takes no other turn until it has the answer. So all ranks launch

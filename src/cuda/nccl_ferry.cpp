@@ -39,7 +39,6 @@ void NcclCarrier::ferry() {
   } catch (const std::exception&) {
     health_.fail_midway(current_error());
   }
-  for (End* end : ends()) g_nccl_calls -= end->stage == Stage::Launched;
 }
 
 // True if anything happened.
@@ -183,7 +182,6 @@ void NcclCarrier::take_turns() {
 void NcclCarrier::launch(End& end) {
   end.line->transfer(place_of(end, end.load), end.load.bytes);
   if (end.receives) end.landing = mark(end.line->stream());
-  ++g_nccl_calls;
   end.stage = Stage::Launched;
 }
 
@@ -191,7 +189,6 @@ void NcclCarrier::end_round(End& end) {
   if (proposed_ == &end) proposed_ = nullptr;
   end.turns += end.turns % 2;
   const Stage last = end.stage.exchange(Stage::Idle);
-  g_nccl_calls -= last == Stage::Launched;
   unsent_ -= !end.receives && (last == Stage::Agreed || last == Stage::Launched);
 }
 

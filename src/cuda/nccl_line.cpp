@@ -26,8 +26,8 @@ void Line::connect(const Names& names) {
   try {
     stream_ = new_stream();
     PG_CUDA(cuMemHostAlloc, &page_, Replays::kPageBytes, kPortableAndMapped);
-    eager_.join(names[0], receives_);
-    captured_.join(names[1], receives_);
+    eager_.join(names[0], receives_, 2);
+    captured_.join(names[1], receives_, 2);
     test(eager_);
     test(captured_);
   } catch (const std::exception&) {
@@ -67,15 +67,13 @@ void Line::abort() {
 
 void Line::free(const std::vector<std::shared_ptr<Line>>& lines) {
   std::vector<Line*> settled;
-  std::vector<std::future<void>> ends;
+  std::vector<Communicator*> communicators;
   for (const std::shared_ptr<Line>& line : lines) {
     if (line->growing()) continue;
     settled.push_back(line.get());
-    ends.push_back(line->eager_.destroy());
-    ends.push_back(line->captured_.destroy());
+    communicators.insert(communicators.end(), {&line->eager_, &line->captured_});
   }
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-  for (const std::future<void>& end : ends) end.wait_until(deadline);
+  Communicator::destroy(communicators);
   for (Line* line : settled) {
     const OnDevice on(line->device_);
     for (const DeviceBytes& box : std::exchange(line->boxes_, {})) PG_CUDA(cuMemFree, box.base);

@@ -50,11 +50,11 @@ void Replays::transfer(const Message& message, void* data) {
 void Replays::send_on_branch(const Message& message) {
   const Stream stream = message.stream;
   const std::size_t bytes = message.buffer.bytes();
-  if (ring_used_ + bytes > pgkernel::kRingBytes) {
+  if (ring_used_ + bytes > pgkernel::kGraphRingBytes) {
     capture_also_after(stream, last_send_);
     ring_used_ = 0;
   }
-  if (bytes > pgkernel::kRingBytes) return transfer(message, message.buffer.data);
+  if (bytes > pgkernel::kGraphRingBytes) return transfer(message, message.buffer.data);
   char* const place = ring_ + ring_used_;
   ring_used_ += round_up(bytes, kPiecePacks * kPackBytes);
   if (bytes) PG_CUDA(cuMemcpyAsync, place, message.buffer.data, bytes, stream);

@@ -17,7 +17,7 @@ class Replays {
   Replays(Communicator& communicator, bool receives)
       : communicator_(communicator), receives_(receives) {}
 
-  // Takes host memory that the device reaches, and kRingBytes of the device's.
+  // Takes host memory that the device reaches, and kGraphRingBytes of the device's.
   void open(void* page, char* ring);
   // One thread at a time.
   void capture(const Message& message, const Capture& capture);

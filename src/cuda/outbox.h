@@ -37,7 +37,7 @@ class Outboxes {
     std::size_t room = kLeast;
     while (room < 4 * bytes && room < kMost) room *= 2;
     if (refused_ || bytes > kMost || (count_ && room <= end_ - start())) return 0;
-    return room + (count_ ? 0 : kRingBytes);
+    return room + (count_ ? 0 : kGraphRingBytes);
   }
   // Null means that there was no memory for it, and then none is asked for again.
   void add(const DeviceBytes& outbox) {
@@ -87,7 +87,7 @@ class Outboxes {
     std::size_t bytes;
   };
 
-  std::size_t start() const { return count_ == 1 ? kRingBytes : 0; }
+  std::size_t start() const { return count_ == 1 ? kGraphRingBytes : 0; }
 
   u32 count_ = 0, sent_ = 0;
   bool refused_ = false;

@@ -149,7 +149,10 @@ void Post::capture(Message& message, bool receives, const Capture& capture) {
     refuse_capture(what, "it needs src and tag, since messages in graphs match in order");
   }
   if (const char* why = obstacle(message)) refuse_capture(what, why);
-  if (!carrier_->can_capture(message.peer, receives)) refuse_capture(what, kNotWarm);
+  if (!carrier_->can_capture(message.peer, receives)) {
+    refuse_capture(what, cat(kNotWarm, ", with 1 B to ", Outboxes::kMost >> 20,
+                             " MiB. If that logs a warning, these ranks' messages take the host"));
+  }
   if (packs_in(message.buffer.bytes()) > kMaxPacks) refuse_capture(what, "it is over 16 GiB");
   message.gpu_timeout = message.timeout;
   StreamOrder& order = peer_of(message).captured[receives];

@@ -1,5 +1,7 @@
 #include "cuda/streams.h"
 
+#include "cuda/waits.h"
+
 namespace pgcore::cuda {
 namespace {
 
@@ -28,6 +30,21 @@ bool has_happened(const OwnedEvent& event) {
 }
 
 bool is_idle(Stream stream) { return is_ready(driver().cuStreamQuery(stream), "cuStreamQuery"); }
+
+std::future<void> synchronize_apart(int device) {
+  return run_apart([device] {
+    const OnDevice on(device);
+    PG_CUDA(cuCtxSynchronize, );
+  });
+}
+
+bool becomes_idle(int device, double seconds) {
+  std::future<void> idle = synchronize_apart(device);
+  if (idle.wait_for(std::chrono::duration<double>(seconds)) != std::future_status::ready)
+    return false;
+  idle.get();
+  return true;
+}
 
 std::shared_ptr<void> new_stream() {
   constexpr unsigned kNonBlocking = 1;

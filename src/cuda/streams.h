@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <memory>
 #include <vector>
 
@@ -16,6 +17,10 @@ OwnedEvent new_event();
 OwnedEvent mark(Stream stream);
 bool has_happened(const OwnedEvent& event);
 bool is_idle(Stream stream);
+// The end of all that the device has been given so far, which may never come.
+std::future<void> synchronize_apart(int device);
+// Whether that comes in time.
+bool becomes_idle(int device, double seconds);
 // A stream that waits for no other, not even the default one.
 std::shared_ptr<void> new_stream();
 // Lets a thread of ours use the device while another captures a graph.

@@ -5,11 +5,6 @@
 
 namespace pgcore {
 
-namespace {
-// A rank on another host is asked this often whether it lives, while a message waits for it.
-constexpr double kProbeEvery = 0.5;
-}  // namespace
-
 // At most two for each rank.
 template <class F>
 void Mailbox::for_each_under_way(F visit) {
@@ -121,7 +116,7 @@ void Mailbox::inspect() {
   health_.check();
   const double time = clock_.seconds();
   const bool probe = time >= next_probe_, from_any = receives_.any_from(kAnySource);
-  if (probe) next_probe_ = time + kProbeEvery;
+  if (probe) next_probe_ = time + Health::kProbeEvery;
   std::vector<int> gone;
   for (int rank = 0; rank < topology_.size; ++rank) {
     if (rank == topology_.rank || !(from_any || waits_for(rank))) continue;

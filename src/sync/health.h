@@ -77,6 +77,7 @@ class Health {
   bool gone(int rank) const { return presence(rank) != Presence::Here; }
   // Those of `ranks` that are gone. It also asks after those on other hosts, for a later answer.
   std::vector<int> probe(const std::vector<int>& ranks) const;
+  static constexpr double kProbeEvery = 0.5;  // seconds, while a message waits for them
   // The ranks on other hosts that left before they had made that call.
   std::vector<int> left_before(std::uint64_t number) const;
   void note_departure(int remote_rank, Presence presence, std::uint64_t calls,

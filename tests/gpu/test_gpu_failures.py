@@ -156,6 +156,31 @@ def test_a_rank_that_leaves_ends_the_wait(two_gpus):
     two_gpus.run(leaves)
 
 
+def closes_alone(world):
+    with world.split(0) as stuck, world.split(0) as group:
+        x = stuck.allreduce(torch.ones(8, device="cuda"))
+        graph, _ = capture(lambda: group.allreduce(x.clone()))
+        del graph  # or closing would wait for the whole GPU
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            stuck.allreduce(x)  # from now on its stream is this one
+            stuck.timeout = 10
+            if world.rank == 0:
+                stuck.allreduce(x)
+                start = time.monotonic()
+                group.close()
+                assert time.monotonic() - start < 5
+            world.barrier()
+            if world.rank == 1:
+                stuck.allreduce(x)
+            stuck.synchronize()
+            assert x.tolist() == [8] * 8
+
+
+def test_close_waits_for_neither_a_peer_nor_another_group(carried):
+    carried(2).run(closes_alone)
+
+
 def interrupted(world):
     with warm(world, timeout=20) as group:
         if world.rank == 0:

@@ -29,6 +29,10 @@ def peer_fails(world, how):
         start = time.monotonic()
         if world.rank == 0:
             group.allreduce(x)
+            if how == "stalls":
+                spare = torch.empty(64 << 20, device="cuda")
+                del spare
+                torch.cuda.empty_cache()  # it holds the driver while it waits for the kernel
             x.sum().item()  # only the watcher can end this wait
             with pytest.raises(pgutils.TimeoutError if how == "stalls" else pgutils.PeerError):
                 group.synchronize()
@@ -43,29 +47,6 @@ def peer_fails(world, how):
 @pytest.mark.parametrize("how", ["stalls", "aborts"])
 def test_a_stuck_call_ends_and_the_process_lives(two_hosts, how):
     two_hosts.run(peer_fails, how)
-
-
-def closes_alone(world):
-    with world.split(0) as stuck, world.split(0) as group:
-        x = warm(stuck)
-        warm(group)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            stuck.allreduce(x)  # from now on its stream is this one
-            stuck.timeout = 10
-            if world.rank == 0:
-                stuck.allreduce(x)
-                start = time.monotonic()
-                group.close()
-                assert time.monotonic() - start < 4
-            world.barrier()
-            if world.rank == 1:
-                stuck.allreduce(x)
-            stuck.synchronize()
-            assert x.tolist() == [8] * 8
-
-
-def test_close_waits_for_neither_a_peer_nor_another_group(two_hosts):
-    two_hosts.run(closes_alone)
 
 
 def message_fails(world, how):
@@ -162,7 +143,8 @@ def does_not_start(world):
             raise pgutils.BackendError("made to fail")
         time.sleep(5)
 
-    with world.split(0) as group, mock.patch.object(communicator, "OwnCommunicator", refuse):
+    refusing = mock.Mock(wraps=communicator.NcclCommunicator, side_effect=refuse)
+    with world.split(0) as group, mock.patch.object(communicator, "NcclCommunicator", refusing):
         x = torch.ones(8, device="cuda")
         assert group.allreduce(x).tolist() == [2] * 8
         return group.explain("allreduce", x)

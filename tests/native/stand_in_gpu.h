@@ -183,6 +183,14 @@ int ncclCommAbort(stand_in::Communicator* handle) {
   return !stand_in::change([&] { return handle->aborted = true; });
 }
 int ncclCommDestroy(void*) { return 0; }
+// Messages need none of these.
+int ncclGroupStart() { return 1; }
+int ncclGroupEnd() { return 1; }
+int ncclAllReduce() { return 1; }
+int ncclReduceScatter() { return 1; }
+int ncclReduce() { return 1; }
+int ncclBroadcast() { return 1; }
+int ncclAllGather() { return 1; }
 int ncclSend(void* data, std::size_t bytes, int, int, void* handle, void* stream) {
   return stand_in::transfer(false, data, bytes, handle, stream);
 }

@@ -63,7 +63,7 @@ def allreduce_aside(group: Group, x: Tensor, op: str | None) -> Work:
 
 @untraced
 class StreamWork(Work):
-    """A call that is all that `stream` has been given so far."""
+    """A call on the side stream."""
 
     def __init__(self, tensors: list[Tensor], stream: torch.Stream, native: core.Aside) -> None:
         super().__init__(tensors)
