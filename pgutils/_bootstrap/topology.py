@@ -19,8 +19,9 @@ from .._os import fds, memfd
 from . import cores
 from .bootstrap import Bootstrap
 
-# Raised with any change to the shared segment, the frames or this exchange.
-_PROTOCOL = 5
+# Raised with any change to the shared segment, the frames, this exchange, or a rule by which ranks
+# choose alike.
+_PROTOCOL = 6
 # How `pgutils status` knows a segment, and its version, among a process's descriptors.
 SEGMENT_NAME = f"pgutils-group-{_PROTOCOL}"
 

@@ -71,6 +71,7 @@ void Coalesced::choose_in_place() {
 
 void Coalesced::end(View& all) {
   choose_in_place();
+  if (on_device_) digest_ = mix(digest_, alone_on_device_);
   std::size_t bytes = 0;
   for (const Part* part : alone_) bytes += part->on_device ? 0 : part->bytes;
   for_each_dtype([&](DType dtype) {
@@ -115,17 +116,19 @@ std::string Coalesced::describe() const {
     if (runs.empty() || runs.back().first != text) runs.emplace_back(text, 0);
     ++runs.back().second;
   }
+  const char* const unpacked = on_device_ && !alone_on_device_ ? " from C++" : "";
   std::string text;
   std::size_t shown = 0;
   for (const auto& [each, count] : runs) {
     if (text.size() > kLongestText) {
       // So that ranks which differ only here are seen to.
-      return cat("[", text, ", and ", parts_.size() - shown, " more; hash ", digest_ % 100000, "]");
+      return cat("[", text, ", and ", parts_.size() - shown, " more; hash ", digest_ % 100000, "]",
+                 unpacked);
     }
     text += cat(shown ? ", " : "", count > 1 ? cat(count, " x ") : "", each);
     shown += count;
   }
-  return "[" + text + "]";
+  return "[" + text + "]" + unpacked;
 }
 
 }  // namespace pgcore

@@ -39,7 +39,7 @@ class Coalesced {
     Way way = Way::Packed;
   };
 
-  // Buffers of `alone` bytes or more will not be packed. Ranks that agree on the buffers agree on
+  // Buffers of `alone` bytes or more will not be packed. Ranks that agree on the digest agree on
   // which are.
   void begin(std::size_t count, std::size_t alone_on_host, std::size_t alone_on_device);
   // Throws if the buffer cannot be reduced in place.

@@ -25,12 +25,12 @@ struct Registry {
 }  // namespace
 
 Mailbox::Mailbox(const Segment& segment, Health& health, Unreported& unreported,
-                 std::function<void(Message&)> courier, Listener listener)
+                 std::function<void(Message&)> courier, NoteReader note_reader)
     : health_(health),
       unreported_(unreported),
       topology_(health.topology()),
       courier_(std::move(courier)),
-      listener_(std::move(listener)),
+      note_reader_(std::move(note_reader)),
       writers_(topology_.local_size()),
       readers_(topology_.local_size()),
       receives_(topology_.size),

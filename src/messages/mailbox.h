@@ -19,11 +19,11 @@ namespace pgcore {
 
 class Mailbox final : public Progress {
  public:
-  // `courier` takes over the asynchronous receives that are `undelivered`, and `listener` what
+  // `courier` takes over the asynchronous receives that are `undelivered`, and `note_reader` what
   // peers tell(). Both are called under the lock.
-  using Listener = std::function<void(int source, const std::byte* note, std::size_t bytes)>;
+  using NoteReader = std::function<void(int source, const std::byte* note, std::size_t bytes)>;
   Mailbox(const Segment& segment, Health& health, Unreported& unreported,
-          std::function<void(Message&)> courier, Listener listener);
+          std::function<void(Message&)> courier, NoteReader note_reader);
 
   // Both start a checked message, and may complete it.
   void send(Message& message);
@@ -100,7 +100,7 @@ class Mailbox final : public Progress {
   Unreported& unreported_;
   const Topology& topology_;
   const std::function<void(Message&)> courier_;
-  const Listener listener_;
+  const NoteReader note_reader_;
   std::vector<RingWriter> writers_;  // by index on this host
   std::vector<RingReader> readers_;
 

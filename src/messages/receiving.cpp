@@ -124,7 +124,7 @@ bool Mailbox::consume(int source, const std::byte* record, std::size_t bytes) {
     View shape;
     const std::size_t head = kTag + decode_shape(record + kTag, window(bytes, kTag, bytes), shape);
     if (load_bytes<std::int64_t>(record) == kNoteTag) {
-      listener_(source, record + head, bytes - head);
+      note_reader_(source, record + head, bytes - head);
       return false;
     }
     message = &match(source, load_bytes<std::int64_t>(record), shape, bool(record[kParcelMark]));
@@ -136,7 +136,7 @@ bool Mailbox::consume(int source, const std::byte* record, std::size_t bytes) {
   }
   const auto uncached_from = [&] {
     return topology_.is_local(source) ? fast_cache_bytes(topology_.local_size())
-                                      : health_.wire().uncached_from();
+                                      : uncached_from_network(topology_.local_size());
   };
   if (message->bytes > kRingBytes &&
       std::max(message->bytes, message->batch_bytes) >= uncached_from()) {

@@ -149,9 +149,6 @@ std::size_t Link::longest_post() const {
   return std::max(kLongestCopy, kMostEagerFrames * transport_->traits.eager);
 }
 
-// A result shares the cache with an input, the network's buffers and ours.
-std::size_t Link::uncached_from() const { return fast_cache_bytes(topology_.local_size()) / 4; }
-
 bool Link::lend(int rank, const std::byte* head, std::size_t head_bytes, const std::byte* body,
                 std::size_t body_bytes) {
   std::lock_guard lock(sending_);

@@ -52,7 +52,6 @@ class Link final : public Wire {
   bool lend(int rank, const std::byte* head, std::size_t head_bytes, const std::byte* body,
             std::size_t body_bytes) override;
   std::size_t longest_post() const override;
-  std::size_t uncached_from() const override;
   bool poll() override;
   void probe(int rank) override;
   std::vector<int> survey(std::uint64_t call) override;
@@ -168,10 +167,10 @@ class Link final : public Wire {
     double since = 0, asked_at = 0;
     std::int64_t survey = 0;
     std::vector<int> late;
+    bool swamped = false;  // most ranks were late to answer the last one
   };
   std::mutex watching_;
   Watch watch_;
-  bool swamped_ = false;  // most ranks were late to answer the last one
 
   std::atomic<bool> attended_{false}, stirred_{false}, dozing_{false};  // see serve()
   std::mutex napping_;

@@ -130,10 +130,10 @@ std::vector<int> Link::late(std::uint64_t call) {
   if (watch_.survey && since_asked >= kWatchSeconds) {
     const auto silent = [&](int rank) { return is_silent(rank, watch_.survey); };
     const std::size_t silent_ranks = std::count_if(remote_.begin(), remote_.end(), silent);
-    swamped_ = 2 * silent_ranks > remote_.size();
+    watch_.swamped = 2 * silent_ranks > remote_.size();
     watch_.late = behind(std::exchange(watch_.survey, 0), call);
   }
-  const double rate = swamped_ ? kPingsPerSecondIfSwamped : kPingsPerSecond;
+  const double rate = watch_.swamped ? kPingsPerSecondIfSwamped : kPingsPerSecond;
   const double pause = std::max(
       {kWatchSeconds, std::min((time - watch_.since) / 4, kLongestPause), remote_.size() / rate});
   if (!watch_.survey && since_asked >= pause) {

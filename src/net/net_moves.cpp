@@ -141,7 +141,7 @@ void NetRoute::broadcast(ActiveCall& active, const std::byte* in, std::byte* out
 void NetRoute::pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte* out,
                               std::size_t bytes, int root) {
   const int me = topology_.rank, home = topology_.host_of[root], here = topology_.host;
-  const int carrier = porter(here, root);
+  const int root_porter = porter(here, root);
   const std::size_t others = hosts_ - 1, most = pipeline_.piece(others) * others;
   const std::size_t share = round_up(ceil_div(bytes, ceil_div(bytes, most) * others), kLine);
   const std::size_t whole = share * others;
@@ -154,7 +154,7 @@ void NetRoute::pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte
       if (const int host = next_host(step); host != home) visit(host, porter(host, root));
     }
   };
-  const bool relays = me == carrier && me != root;
+  const bool passes_on = me == root_porter && me != root;
   const auto start = [&](Lane& lane, std::size_t chunk) {
     if (me == root) {
       for_each_other([&](int host, int rank) {
@@ -162,7 +162,7 @@ void NetRoute::pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte
         lane.first.send(rank, lane.sendable(in + chunk * whole + offset(host), part), part);
       });
     }
-    if (!relays) return;
+    if (!passes_on) return;
     lane.result = out ? out + chunk * whole : lane.take(whole);
     const auto receive = [&](Transfers& stage, int host, int rank) {
       return lane.receive(stage, rank, lane.result + offset(host), length(host, chunk));
@@ -171,18 +171,18 @@ void NetRoute::pipe_broadcast(ActiveCall& active, const std::byte* in, std::byte
     for_each_other([&](int host, int rank) { receive(lane.second, host, rank); });
   };
   const auto pass_on = [&](Lane& lane, std::size_t chunk) {
-    if (!relays) return;
+    if (!passes_on) return;
     for_each_other(
         [&](int, int rank) { lane.second.send(rank, lane.sources[0], length(here, chunk)); });
   };
   const auto show = [&](Lane& lane, std::size_t chunk) {
     const std::size_t part = window(bytes, chunk * whole, whole);
-    const std::byte* const from = relays ? lane.result : in + chunk * whole;
+    const std::byte* const from = passes_on ? lane.result : in + chunk * whole;
     std::byte* const to = out ? out + chunk * whole : nullptr;
     if (rounds_.size() == 1) return copy_bytes(to, from, to ? part : 0);
     std::size_t offsets[kMaxLocalRanks + 1];
     for (int index = 0; index <= rounds_.size(); ++index) {
-      offsets[index] = index > topology_.index_of[carrier] ? part : 0;
+      offsets[index] = index > topology_.index_of[root_porter] ? part : 0;
     }
     local_.allgatherv(active, from, to, {offsets});
   };

@@ -16,13 +16,12 @@ constexpr std::size_t kLongPiece = 256 << 10;
 
 }  // namespace
 
-Lane::Lane(Link& link, std::size_t bytes, std::size_t source_count)
+Lane::Lane(Link& link, std::size_t bytes, const Topology& topology)
     : first(link, Channel::First),
       second(link, Channel::Second),
-      sources(source_count),
+      sources(topology.size),
       aborts_(link.transport().traits.aborts),
-      eager_(link.transport().traits.eager),
-      uncached_from_(link.uncached_from()),
+      uncached_from_(uncached_from_network(topology.local_size())),
       memory_(link.allocate(bytes)),
       bytes_(bytes) {}
 
@@ -34,7 +33,7 @@ std::byte* Lane::take(std::size_t bytes) {
 bool Lane::may_send(const std::byte* data, std::size_t bytes) const {
   if (aborts_ || holds(data)) return true;
   // It could complete the peer's call ahead of the news that this one has failed: see overlap().
-  if (ends_call_ && bytes <= eager_) return false;
+  if (ends_call_ && first.goes_unasked(bytes)) return false;
   // As many bytes from the start of a strided input may cover other memory, such as its flat copy.
   const View& in = call_->in;
   return call_->keeper && lies_in(data, in.data, in.bytes()) && in.contiguous();
@@ -84,7 +83,7 @@ Pipeline::Pipeline(Link& link, const Topology& topology, std::size_t message_cos
       longest_chunk_(std::max(kLongestChunk, 4 * kPieceUnit * topology.size)),
       chunk_(std::clamp(kLatenciesAChunk * message_cost, kShortestChunk, longest_chunk_)) {
   for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    lanes_.emplace_back(link, 5 * longest_chunk_ + kLine, topology.size);
+    lanes_.emplace_back(link, 5 * longest_chunk_ + kLine, topology);
   }
 }
 

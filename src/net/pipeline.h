@@ -9,7 +9,7 @@ namespace pgcore {
 // The transfers and the memory of one chunk.
 class Lane {
  public:
-  Lane(Link& link, std::size_t bytes, std::size_t source_count);
+  Lane(Link& link, std::size_t bytes, const Topology& topology);
 
   Transfers first, second;
   // For the call's own use.
@@ -48,7 +48,7 @@ class Lane {
   void end(Transfers& stage, const ActiveCall& active);
 
   const bool aborts_;
-  const std::size_t eager_, uncached_from_;
+  const std::size_t uncached_from_;
   std::byte* const memory_;
   const std::size_t bytes_;
   std::size_t used_ = 0;

@@ -8,6 +8,12 @@ std::size_t Transfers::first_part(std::size_t bytes) const {
   return bytes > kMostParts * eager ? bytes : std::min(bytes, eager);
 }
 
+bool Transfers::goes_unasked(std::size_t bytes) const {
+  constexpr std::size_t kLongestUsualLimit = 256 << 10;
+  const std::size_t eager = link_.transport().traits.eager;
+  return eager ? first_part(bytes) <= eager : bytes <= kLongestUsualLimit;
+}
+
 void Transfers::refuse(int rank, const char* why) {
   requests_.push_back({rank, false, Request::kFailed, 0, why});
 }

@@ -13,6 +13,8 @@ class Transfers {
   // Both ends leave out a transfer of no bytes, and split one that is a little longer than the
   // transport's eager limit. This is the length of its first part.
   std::size_t first_part(std::size_t bytes) const;
+  // Whether a send of that length may leave without waiting for its receiver's consent.
+  bool goes_unasked(std::size_t bytes) const;
   void send(int rank, const std::byte* data, std::size_t bytes);
   void receive(int rank, std::byte* data, std::size_t bytes);
   // Receives one part, of at most that length.

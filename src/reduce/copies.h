@@ -26,6 +26,9 @@ void empty_and_refill_past_caches(std::byte* to, std::byte* via, const std::byte
 
 // About how much cache each of that many busy cores has that is much faster than memory.
 std::size_t fast_cache_bytes(int cores);
+// From this length on, what a network brings is better copied to its place past the caches. It
+// shares them with an input, the network's buffers and ours.
+inline std::size_t uncached_from_network(int cores) { return fast_cache_bytes(cores) / 4; }
 // A core's prefetcher does not run through a page again until it has been through this much else.
 std::size_t prefetcher_memory();
 

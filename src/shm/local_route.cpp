@@ -31,11 +31,11 @@ void LocalRoute::move_trades(ActiveCall& active, const Job& job, std::byte* out,
   run(active, job,
       [=, &refused, trades = trades_.data(), in = job.in, kind = job.kind](
           const Scheme& scheme, const ActiveCall& active, Track& track, Strip strip) {
-        if (scheme.way == Passage::Slots) return track.allgather(active, strip, in, out, parts);
-        if (scheme.way == Passage::Feed) {
+        if (scheme.passage == Passage::Slots) return track.allgather(active, strip, in, out, parts);
+        if (scheme.passage == Passage::Feed) {
           return track.feed(active, strip.end, trades, kind != Collective::Scatter);
         }
-        if (scheme.way == Passage::Direct) {
+        if (scheme.passage == Passage::Direct) {
           if (track.exchange_direct(active, strip, trades, scheme.inputs)) return;
           refused = true;
         }
@@ -119,11 +119,11 @@ void LocalRoute::longer_allreduce(ActiveCall& active, const Reduction& reduction
   Job job{kind, bytes, bytes, kByCells, direct, in, bytes, out};
   if (size_ > 2) job.staged = by_slots_first ? kBySlotsOrCells : kByCellsOrSlots;
   run(active, job, [=](const Scheme& scheme, const ActiveCall& active, Track& track, Strip strip) {
-    if (scheme.way == Passage::Direct) {
+    if (scheme.passage == Passage::Direct) {
       track.twoshot_direct(active, strip, reduction, scheme.inputs, scheme.outputs, out);
     } else if (strip.bytes() <= oneshot_max) {
       track.oneshot(active, strip, reduction, in, out);
-    } else if (scheme.way == Passage::Slots) {
+    } else if (scheme.passage == Passage::Slots) {
       track.twoshot_by_slots(active, strip, reduction, in, out);
     } else {
       track.twoshot(active, strip, reduction, in, out);
@@ -139,7 +139,7 @@ void LocalRoute::reduce_scatter(ActiveCall& active, const Reduction& reduction, 
   }
   const Job job{Collective::ReduceScatter, total, longest, kByCells, Direct::Mapped, in, total};
   run(active, job, [=](const Scheme& scheme, const ActiveCall& active, Track& track, Strip strip) {
-    if (scheme.way != Passage::Direct) {
+    if (scheme.passage != Passage::Direct) {
       return track.reduce_scatter(active, strip, reduction, in, out, parts);
     }
     track.reduce_scatter_direct(active, strip, reduction, scheme.inputs, out, parts);

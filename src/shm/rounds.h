@@ -31,6 +31,12 @@ class Rounds {
 
   int size() const { return size_; }
   int index() const { return index_; }
+  // The first rank's to ask. Ranks can see different processors, as under an emulator.
+  std::size_t settle_prefetcher_memory(std::size_t own) const {
+    std::size_t first = 0;
+    return segment_.group().prefetcher_memory.compare_exchange_strong(first, own + 1) ? own
+                                                                                      : first - 1;
+  }
 
   // Where to write that many bytes for the next round.
   std::byte* outgoing(std::size_t bytes) const {

@@ -33,7 +33,7 @@ void Selector::post(ActiveCall& active, const T& value) {
 void Selector::run(ActiveCall& active, const Job& job, FunctionRef<void(const Scheme&)> execute) {
   if (job.direct == Job::Direct::MappedAlways) {
     Opening opening = open(active, job);
-    if (opening.reach == Reach::Mapped) opening.scheme.way = Passage::Direct;
+    if (opening.reach == Reach::Mapped) opening.scheme.passage = Passage::Direct;
     return execute(opening.scheme);
   }
   Record& record = records_[{job.kind, 63 - __builtin_clzll(job.bytes)}];
@@ -57,7 +57,7 @@ void Selector::run(ActiveCall& active, const Job& job, FunctionRef<void(const Sc
 
   const bool threads_paused = opening.all_have_threads && opening.scheme.tracks == 1;
   const bool may_stand = !trying && !threads_paused && scheme.tracks == 1 &&
-                         scheme.way != Passage::Direct && job.bytes < kMediumBytes;
+                         scheme.passage != Passage::Direct && job.bytes < kMediumBytes;
   record.last = &trial;
   record.standing = scheme;
   record.standing_calls = may_stand ? kStandingCalls : 0;
@@ -65,14 +65,14 @@ void Selector::run(ActiveCall& active, const Job& job, FunctionRef<void(const Sc
 
 int Selector::list_schemes(const Job& job, const Opening& opening, Scheme* schemes) {
   int count = 0;
-  const auto add = [&](Passage way) -> Scheme& {
+  const auto add = [&](Passage passage) -> Scheme& {
     schemes[count] = opening.scheme;
-    schemes[count].way = way;
+    schemes[count].passage = passage;
     return schemes[count++];
   };
   const bool threads = opening.scheme.tracks > 1;
-  for (Passage way : job.staged) {
-    if (way != Passage::Feed || !threads) add(way);
+  for (Passage passage : job.staged) {
+    if (passage != Passage::Feed || !threads) add(passage);
   }
   if (opening.reach != Reach::None) add(Passage::Direct);
   if (threads && job.bytes < kMediumBytes / 2) add(*job.staged.begin()).tracks = 1;

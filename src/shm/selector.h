@@ -35,7 +35,7 @@ struct Job {
 
 struct Scheme {
   int tracks = 1;
-  Passage way = Passage::Cells;
+  Passage passage = Passage::Cells;
   // For Passage::Direct: where each rank's input for this one lies, and its output if all are
   // mapped.
   const PeerBuffer *inputs = nullptr, *outputs = nullptr;

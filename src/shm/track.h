@@ -148,7 +148,7 @@ class Track {
   const int size_, me_;
   const std::size_t piece_ = cell_bytes(size_);  // the most that goes to one peer in a round
   const std::size_t cache_bytes_;
-  const std::size_t prefetch_memory_ = prefetcher_memory();
+  const std::size_t prefetch_memory_ = rounds_.settle_prefetcher_memory(prefetcher_memory());
   int bank_ = 0, agreed_bank_ = 0;
 };
 

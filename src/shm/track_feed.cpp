@@ -20,20 +20,20 @@ void Track::feed(const ActiveCall& active, std::size_t longest, const Trade* tra
   const bool stream = overflows_cache({0, longest}, trades);
   const std::size_t room = round_up(std::min(longest, chunk), kLine);
   const std::size_t places = std::min(places_for(2 * room), chunk / room);
-  const auto lane = [&](Feed& feed, int receiver) {
+  const auto stretch = [&](Feed& feed, int receiver) {
     const std::size_t place = places > 1 ? rounds_.feeds_turned() / 2 % places : 0;
     return feed.data + (same_to_all ? 0 : receiver * chunk) + place * room;
   };
-  const auto for_each_lane = [&](auto visit) {
+  const auto for_each_stretch = [&](auto visit) {
     bool any = false;
     for_each_peer([&](int rank) {
       if (trades[rank].sent == 0 || (same_to_all && any)) return;
       any = true;
-      visit(lane(rounds_.feed(me_), rank), trades[rank]);
+      visit(stretch(rounds_.feed(me_), rank), trades[rank]);
     });
   };
   std::size_t most_sent = 0;
-  for_each_lane(
+  for_each_stretch(
       [&](std::byte*, const Trade& trade) { most_sent = std::max(most_sent, trade.sent); });
 
   for (std::size_t at = 0; at < longest; at += chunk) {
@@ -41,7 +41,7 @@ void Track::feed(const ActiveCall& active, std::size_t longest, const Trade* tra
     std::size_t done = 0;
     const auto write_piece = [&] {
       const std::size_t piece = window(sent, done, kPiece);
-      for_each_lane([&](std::byte* to, const Trade& trade) {
+      for_each_stretch([&](std::byte* to, const Trade& trade) {
         copy_bytes(to + done, trade.from + at + done, window(trade.sent, at + done, piece));
       });
       done += piece;
@@ -56,7 +56,7 @@ void Track::feed(const ActiveCall& active, std::size_t longest, const Trade* tra
     copy_out(own.to + at, own.from + at, window(own.got, at, chunk), stream);
     for_each_peer([&](int rank) {
       const std::size_t got = window(trades[rank].got, at, chunk);
-      const std::byte* const from = lane(rounds_.feed(rank), me_);
+      const std::byte* const from = stretch(rounds_.feed(rank), me_);
       for (std::size_t read = 0, written; read < got; read = written) {
         written = std::min(got, read ? rounds_.await_feed(active, rank, read) : kPiece);
         copy_out(trades[rank].to + at + read, from + read, written - read, stream);
@@ -66,7 +66,7 @@ void Track::feed(const ActiveCall& active, std::size_t longest, const Trade* tra
   }
 
   // While its receivers read, a sender takes back the lines that it will write first next time.
-  for_each_lane([&](std::byte* next, const Trade& trade) {
+  for_each_stretch([&](std::byte* next, const Trade& trade) {
     for (std::size_t at = 0; at < std::min({trade.sent, chunk, kPiece}); at += kLine) {
       prefetch_to_write(next + at);
     }

@@ -25,6 +25,7 @@ struct GroupState {
   enum Phase : std::uint32_t { kSound, kBreaking, kBroken };
   alignas(kApart) std::atomic<std::uint32_t> phase;
   std::atomic<std::uint32_t> round_sleepers;
+  std::atomic<std::size_t> prefetcher_memory;  // plus 1: see Rounds
 
   // Why the group broke. Written once, by the rank that set kBreaking.
   alignas(kApart) std::uint32_t kind;

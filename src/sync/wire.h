@@ -23,8 +23,6 @@ class Wire {
                     std::size_t body_bytes) = 0;
   // A longer body is better lent.
   virtual std::size_t longest_post() const = 0;
-  // From this length on, what comes is better copied to its place past the caches.
-  virtual std::size_t uncached_from() const = 0;
   // Takes in what has come, which may deliver a record on this thread. True if anything moved.
   virtual bool poll() = 0;
   // Finds out in the background whether a rank is still there.

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 
 import pytest
 import torch
@@ -184,6 +185,7 @@ def other_calls(world):
         for dtype in core.DTYPES:
             x = torch.empty(world.size, dtype=getattr(torch, dtype), device="cuda")
             assert "CUDA kernel" in world.explain(name, x), (name, dtype)
+    assert re.search("the ranks share a GPU|the slowest link is", world.explain("allreduce", x))
     assert_same(world.allgatherv(parts[rank][: rank + 1]).data[-world.size :], parts[-1])
     floats = inputs(world, (6, 10), torch.float32)
     x = floats[rank].clone()

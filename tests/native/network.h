@@ -24,6 +24,7 @@ class Network {
   // What a rank has sent for collectives. `depth` is the longest chain of transfers that led to it.
   struct Count {
     std::uint64_t transfers = 0, bytes = 0, depth = 0;
+    std::set<const std::byte*> sources = {};
   };
 
   // Each transfer takes up to `delay` seconds.
@@ -134,6 +135,7 @@ class Network {
         const std::lock_guard lock(own.mutex);
         ++own.count.transfers;
         own.count.bytes += bytes;
+        own.count.sources.insert(data);
         send.depth = own.count.depth + 1;
       }
       if ((send.done = traits.any_peer && bytes <= 1024)) {

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pgutils import _thresholds
+from pgutils._cli.doctor.machine import _links
 from pgutils._cuda import gpus, links
 from pgutils._cuda.links import Link
 from pgutils._cuda.steps import Unavailable
@@ -61,6 +62,12 @@ def test_nccls_switch_turns_peer_access_off(monkeypatch):
     with pytest.raises(Unavailable, match="NCCL_P2P_DISABLE"):
         worst(1, 2)
     assert worst(1, 1) is Link.SAME_GPU
+
+
+def test_doctor_shows_the_slowest_link():
+    assert _links([name(1), name(2)]).status == "ok"
+    finding = _links([name(1), name(2), name(4)])
+    assert finding.status == "warning" and "host bridge" in finding.detail
 
 
 def test_pcie_lowers_the_default_thresholds_only():

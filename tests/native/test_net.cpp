@@ -243,6 +243,25 @@ void growth(int hosts) {
   close_drained(groups, network);
 }
 
+// Its caller could change it after a failure, and an eager send would then overtake that news.
+void an_input_goes_only_by_consent(std::size_t eager) {
+  Network network(2, {true, false, false, eager}, 0);
+  const Groups groups = make_groups(one_rank_each(2), network, Memory::OneMapping, kPipe);
+  on_each(groups, [&](Group& group) {
+    const int rank = group.topology().rank;
+    for (const std::size_t part : {40 << 10, 150 << 10, 400 << 10}) {
+      Numbers in(2 * part / sizeof(Numbers::value_type));
+      Call call;
+      prepare(call, Collective::AllToAll, in);
+      call.keeper.offered = true;
+      group.run(call);
+      const bool lent = network.take_count(rank).sources.count(call.in.data + (1 - rank) * part);
+      CHECK(lent == (part == 400 << 10), "a part of %zu bytes", part);
+    }
+  });
+  close_drained(groups, network);
+}
+
 // A rank is lost amid large calls. The others name it, and free their buffers at once.
 void lost_peer(Transport::Traits traits, bool silent) {
   constexpr int kLost = 2;
@@ -291,6 +310,17 @@ void goodbyes(Transport::Traits traits) {
   CHECK(network.strays() == 0, "%zu sends were never received", network.strays());
 }
 
+void an_object_that_stops_breaks_the_group() {
+  Network network(2, kLikeMpi, 0);
+  const Groups groups = make_groups({0, 1}, network, Memory::OneMapping, kUsual);
+  groups[0]->set_timeout(0.05);
+  expect(ErrorKind::Timeout, {1}, [&] { receive(*groups[0], 1, 0); });
+  CHECK(!groups[0]->health().broken(), "a receive that matched nothing");
+  expect(ErrorKind::Timeout, {1}, [&] { receive(*groups[0], 1, kFirstPartTag); });
+  CHECK(groups[0]->health().failure().ranks == std::vector<int>{1}, "the sender is the cause");
+  close_all(groups);
+}
+
 // The rank that broke the group has told only its own host. Another leaves, and is not blamed.
 void the_cause_comes_before_the_goodbye() {
   Network network(3, kLikeMpi, 1e-3);
@@ -323,9 +353,11 @@ int main(int argc, char** argv) {
   results({0, 1, 0, 2, 1}, kLikeMpi, kRide);
   direct_crossings(5, kLikeMpi);
   doubling();
+  for (std::size_t eager : {0, 63 << 10}) an_input_goes_only_by_consent(eager);
   for (int hosts : {2, 5}) growth(hosts);
   for (const Transport::Traits& traits : {kLikeMpi, kLikeGloo}) goodbyes(traits);
   the_cause_comes_before_the_goodbye();
+  an_object_that_stops_breaks_the_group();
   lost_peer(kLikeGloo, false);
   lost_peer(kLikeMpi, true);
   std::puts("the protocol holds");

@@ -46,8 +46,8 @@ void start_collective(Handle* handle, Collective what, const api::Call& theirs, 
   try {
     read_options(theirs, call);
     work->read(arguments...);
-  } catch (const Error& rejection) {
-    refuse(call, rejection.what());
+  } catch (const std::exception&) {
+    refuse(call, current_error().what());
     work->group->run(call);
     throw;
   }
