@@ -15,7 +15,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.version cimport PY_VERSION_HEX
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
-from libc.string cimport memcmp
+from libc.string cimport memcmp, memcpy
 from libcpp.memory cimport shared_ptr, static_pointer_cast
 from libcpp.string cimport string
 from libcpp.vector cimport vector

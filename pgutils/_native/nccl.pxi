@@ -18,13 +18,14 @@ cdef class NcclCommunicator:
 
     def __cinit__(self, bytes unique_name, int rank, int size, int device):
         cdef NcclName copied
+        assert <size_t>len(unique_name) == copied.size()
         cdef OnDevice* on = new OnDevice(device)
         try:
             if torch is None:
                 load_torch()
             self.rank, self.device = rank, device
             self.native.reset(new Communicator())
-            memcpy(copied.data(), <char*>unique_name, min(copied.size(), len(unique_name)))
+            memcpy(copied.data(), <char*>unique_name, copied.size())
             with nogil:
                 self.native.get().join(copied, rank, size)
         finally:

@@ -95,8 +95,8 @@ void Group::await_blocking(Message& message) {
   if (!message.done() && !await(message, message.timeout, message.interrupt, message.idles)) {
     if (mailbox_.cancel(message)) {
       if (message.tag <= kFirstPartTag) {  // the rest of an object cannot be taken later
-        health_.raise(
-            health_.timeout_error({message.peer}, "the tensors of an object", message.timeout));
+        health_.raise(health_.timeout_error({int(message.peer)}, "the tensors of an object",
+                                            message.timeout));
       }
       throw nothing_matched(health_, message.peer, mailbox_.describe(message), message.timeout);
     }

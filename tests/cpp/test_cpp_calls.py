@@ -131,11 +131,21 @@ def test_the_experts_of_cpp_meet_pythons(pool, consumer):
 
 
 def _abort_under_a_lent_send(group, path):
-    if group.rank == 0:
+    """The receiver is stopped, so the send can neither end nor find it gone."""
+    if group.rank == 1:
+        with pytest.raises(pgutils.PeerError, match="aborted"):
+            group.send_object(os.getpid(), 0)
+            group.barrier()
+        return
+    pid = group.recv_object(1).data
+    os.kill(pid, signal.SIGSTOP)
+    try:
         work = group.send(np.zeros(64 << 20, np.uint8), 1, async_op=True)
         consumers.load(path).run("abort_under_gil", group)
-        with pytest.raises(pgutils.PeerError, match="aborted"):
-            work.wait()
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    with pytest.raises(pgutils.PeerError, match="aborted"):
+        work.wait()
 
 
 def test_failing_a_python_send_needs_no_gil(pool, consumer):
