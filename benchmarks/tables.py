@@ -28,6 +28,8 @@ from pgutils._cli.bench.report import Report
 CPU_SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
 GPU_SIZES = [8 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20]
 NETWORK_CALLS = "allreduce allgather reduce_scatter alltoall broadcast pingpong barrier"
+GPU_MOVES = "alltoall alltoallv allgather allgatherv pingpong"
+GPU_CALLS = f"reduce reduce_scatter gather scatter broadcast {GPU_MOVES}"
 PART_SIZES = [64, 4 << 10, 64 << 10, 1 << 20]
 # A large call's first dozen try each way to move its data.
 WARM = "-w 12"
@@ -103,10 +105,18 @@ TABLES = {
     "fused": Table("All-reduce, residual and RMSNorm", "fused -d bfloat16", GPU_SIZES),
     "gpu": Table(
         "GPU, in CUDA graphs",
-        f"allreduce fused {GPU} --input torch,shared -n 100 -G 2",
+        f"allreduce fused {GPU} --input torch,shared --out-of-place -n 100 -G 2",
         GPU_SIZES,
         "symm",
     ),
+    **{
+        f"gpu-{name}": Table(title, f"{calls} {GPU} {flags}", GPU_SIZES[::3] + GPU_SIZES[-1:])
+        for name, title, calls, flags in [
+            ("calls", "Other calls, in CUDA graphs", GPU_CALLS, "-n 50 -G 2"),
+            ("ops", "Other ops and dtypes", "allreduce", "-d bfloat16,int32 -o sum,max -n 50 -G 2"),
+            ("learnt", "Called eagerly, with sizes learnt", GPU_MOVES, "--learn-sizes -n 50"),
+        ]
+    },
     "gpu-eager": Table("GPU, called eagerly", f"allreduce fused {GPU}", GPU_SIZES[:1], "symm"),
     "scaling": Table(
         "Large all-reduces",

@@ -109,8 +109,8 @@ class Ours:
 class OneThread(Ours):
     """Ours, kept to the calling thread, on a rank that has several cores."""
 
-    def __init__(self, group: "Group", *, in_place: bool = True) -> None:
-        super().__init__(group, in_place=in_place)
+    def __init__(self, group: "Group", *, in_place: bool, learn_sizes: bool) -> None:
+        super().__init__(group, in_place=in_place, learn_sizes=learn_sizes)
         self.name = "one-thread"
 
     def forms(self, case: Case) -> list[Form]:
