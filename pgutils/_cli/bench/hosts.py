@@ -68,7 +68,7 @@ class Pretend:
         return {"MPIR_CVAR_NUM_CLIQUES": str(self.hosts), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
 
     def _open_mpi(self, folder: Path, segments: str) -> dict[str, str]:
-        """It starts a daemon for each loopback address but 127.0.0.1, as if on another host."""
+        """Version 4 starts a daemon for each loopback address but 127.0.0.1, as on another host."""
         agent, hostfile = folder / "agent", folder / "hosts"
         agent.write_text(_AGENT)
         agent.chmod(0o700)
@@ -83,10 +83,6 @@ class Pretend:
             "OMPI_MCA_orte_leave_session_attached": "1",
             "OMPI_MCA_oob_tcp_if_include": "lo",
             "OMPI_MCA_rmaps_base_mapping_policy": "slot",
-            "PRTE_MCA_plm_ssh_agent": str(agent),
-            "PRTE_MCA_prte_default_hostfile": str(hostfile),
-            "PRTE_MCA_prte_leave_session_attached": "1",
-            "PRTE_MCA_prte_if_include": "lo",
         }
 
 

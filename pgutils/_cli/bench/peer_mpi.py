@@ -41,7 +41,7 @@ class Mpi:
             if together != world.local_size:
                 raise ConfigError(
                     f"{vendor} puts {together} ranks on a host, not {world.local_size}: "
-                    "use Open MPI or MPICH, or one rank a host"
+                    "use Open MPI 4 or MPICH, or one rank a host"
                 )
 
     def forms(self, case: Case) -> list[Form]:
