@@ -3,6 +3,7 @@
 #pragma once
 
 #include "launch.cuh"
+#include "shifted.cuh"
 
 namespace pgkernel {
 
@@ -84,7 +85,7 @@ PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 fir
       [&](u32 index) {
         const PartIndex part(rank, index);
         const Span& from = args.send[part.peer];
-        return first + part.slot < from.packs ? load(from, first + part.slot) : Pack{};
+        return first + part.slot < from.packs ? load_part(from, first + part.slot) : Pack{};
       },
       [&](u32 index, const Pack& pack) {
         const PartIndex part(rank, index);

@@ -75,8 +75,12 @@ PG_INLINE void tell_of_long_wait(const LaunchInfo& info, u32 epoch, u64 waited) 
   store_release(&told.ranks, ranks);
 }
 
+// A worker leaves it to the checker to tell the host of a long wait, which saves it registers.
+enum class Waiter { Worker, Checker, Message };
+
 // The slow path of a wait that began at `since`, or at this call if that is 0. Returns when the
 // wait began, or 0 if it must end.
+template <Waiter Who>
 __device__ __noinline__ u64 look_around(const LaunchInfo& info, u32 epoch, u64 since) {
   // Reading host memory takes microseconds, so short waits do not.
   constexpr u64 kShortWaitNs = 1'000'000, kLongWaitNs = 50'000'000;
@@ -89,29 +93,30 @@ __device__ __noinline__ u64 look_around(const LaunchInfo& info, u32 epoch, u64 s
   if (since == 0 || now < since) return now;
   const u64 waited = now - since;
   if (waited < kShortWaitNs) return since;
-  if (waited > kLongWaitNs) tell_of_long_wait(info, epoch, waited);
+  const u32 peer = Who == Waiter::Message ? info.peer : kNoPeer;
+  if (Who != Waiter::Worker && waited > kLongWaitNs) tell_of_long_wait(info, epoch, waited);
   Failure failure = kNoFailure;
   if (load_shared(&info.status->abort)) {
     failure = kAborted;
-  } else if (waited > kGraceNs && load_shared(&info.status->gone) & needed_ranks(info.peer)) {
+  } else if (waited > kGraceNs && load_shared(&info.status->gone) & needed_ranks(peer)) {
     failure = kPeerGone;
   } else if (waited > info.timeout_ns) {
     failure = kTimeout;
   }
   if (failure == kNoFailure) return since;
-  report(info, epoch, failure, info.peer);
+  report(info, epoch, failure, peer);
   return 0;
 }
 
 // Polls until `done()`. False means that the group is broken.
-template <class Done>
+template <Waiter Who, class Done>
 PG_INLINE bool wait_until(const LaunchInfo& info, u32 epoch, Done done) {
   constexpr u32 kPollsPerLook = 512;  // about 0.2 ms
   u64 since = 0;
 #pragma unroll 1
   for (u32 polls = 1; !done(); ++polls) {
     if (polls % kPollsPerLook == 0) [[unlikely]] {
-      since = look_around(info, epoch, since);
+      since = look_around<Who>(info, epoch, since);
       if (since == 0) return false;
     }
   }
@@ -131,10 +136,10 @@ struct Heard {
 };
 
 // Waits for that rank's header. False means that the group is broken.
-template <bool WithWord>
+template <Waiter Who, bool WithWord>
 PG_INLINE bool hear(const LaunchInfo& info, u32 epoch, u32 rank, Heard& heard) {
   const Header& header = control(info, info.rank)->headers[epoch % 2][rank];
-  return wait_until(info, epoch, [&] {
+  return wait_until<Who>(info, epoch, [&] {
     const u64 low = WithWord ? load_shared(&header.word[0]) : 0;
     const u64 high = WithWord ? load_shared(&header.word[1]) : 0;
     const u64 signature =
@@ -193,7 +198,7 @@ PG_INLINE void checker(const LaunchInfo& info, u32 workers, const Words& words) 
   }
 
   Heard heard{expected, word};
-  const bool met = lane >= kRanks || hear<Words::kReads>(info, epoch, lane, heard);
+  const bool met = lane >= kRanks || hear<Waiter::Checker, Words::kReads>(info, epoch, lane, heard);
   if (!__all_sync(kAllLanes, met)) return;
   // Not earlier: the next kernel could take the place that a peer on this GPU needs for this one.
   allow_next_kernel();
@@ -223,7 +228,7 @@ class Worker {
 
   template <class Done>
   PG_INLINE bool wait(Done done) const {
-    return wait_until(info, epoch, done);
+    return wait_until<Waiter::Worker>(info, epoch, done);
   }
 
   // The whole block waits until every rank has begun the same call, or leaves. Thread r gets the
@@ -231,8 +236,8 @@ class Worker {
   PG_INLINE u64 meet() const {
     const u64 expected = signature(info, epoch);
     Heard heard{expected, 0};
-    const bool met =
-        !broken_ && (threadIdx.x >= kRanks || hear<true>(info, epoch, threadIdx.x, heard));
+    const bool met = !broken_ && (threadIdx.x >= kRanks ||
+                                  hear<Waiter::Worker, true>(info, epoch, threadIdx.x, heard));
     if (!__syncthreads_and(met && heard.signature == expected)) leave();
     return heard.word;
   }

@@ -41,7 +41,7 @@ PG_KERNEL(pg_get, ParcelArgs) {
   const auto ready = [&] {
     return load_acquire(&mine(info).parcel_ready[args.slot]) == args.number;
   };
-  if (!__syncthreads_and(threadIdx.x != 0 || wait_until(info, 0, ready))) return;
+  if (!__syncthreads_and(threadIdx.x != 0 || wait_until<Waiter::Message>(info, 0, ready))) return;
   allow_next_kernel();
   for_each<kDepth>(
       {0, args.data.packs, blockIdx.x, gridDim.x},
@@ -121,7 +121,7 @@ PG_KERNEL(pg_send, RingArgs) {
         const auto free = [&] {
           return load_shared(&mine(info).piece_taken[piece.slot]) == piece.lap;
         };
-        return wait_until(info, 0, free);
+        return wait_until<Waiter::Message>(info, 0, free);
       },
       [&](const Range& packs, auto place) {
         for_each<kRingDepth>(
@@ -139,7 +139,7 @@ PG_KERNEL(pg_receive, RingArgs) {
       args, mine(info).next_piece[1],
       [&](Piece piece) {
         u64 difference;
-        const bool came = wait_until(info, 0, [&] {
+        const bool came = wait_until<Waiter::Message>(info, 0, [&] {
           difference = load_acquire(&mine(info).piece_ready[piece.slot]) ^ piece.mark(info.digest);
           return (difference & Piece::kLapMask) == 0;
         });

@@ -19,12 +19,18 @@ PG_INLINE void exchange(Channel& channel, const PartsArgs& args, u32 packs, u32 
         [&](u32 index, const Pack& pack) {
           const PartIndex part(rank, index);
           const Span& to = args.receive[part.peer];
-          if (first + part.slot < to.packs) store(to, first + part.slot, pack);
+          if (first + part.slot >= to.packs) return;
+          store_part(to, first, min(first + chunk, to.packs), first + part.slot, pack, [&] {
+            return load_passing(inbox_slot(received, chunk, rank, part.peer, part.slot - 1));
+          });
         });
+    const Span &own = args.send[rank], &to = args.receive[rank];
+    const u32 end = min(first + chunk, to.packs);
     for_each<kDepth>(
-        {first, min(first + chunk, args.receive[rank].packs)},
-        [&](u32 i) { return load(args.send[rank], i); },
-        [&](u32 i, const Pack& pack) { store(args.receive[rank], i, pack); });
+        {first, end}, [&](u32 i) { return load_part(own, i); },
+        [&](u32 i, const Pack& pack) {
+          store_part(to, first, end, i, pack, [&] { return load_part(own, i - 1); });
+        });
   });
 }
 

@@ -15,7 +15,7 @@ PG_KERNEL(pg_reduce_scatter, PartsArgs) {
       for_each<kPartsDepth>(
           {first, min(first + args.chunk, out.packs)},
           [&](u32 i) {
-            return load_parts<load_passing>(load(args.send[rank], i), received, args.chunk,
+            return load_parts<load_passing>(load_part(args.send[rank], i), received, args.chunk,
                                             i - first);
           },
           [&](u32 i, const Parts& parts) { store(out, i, reduce(parts, rank, args.average)); });

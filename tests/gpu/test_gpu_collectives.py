@@ -132,6 +132,23 @@ def test_allgather_along_every_dim(gpus):
     gpus.run(gathers)
 
 
+def shifts(world):
+    rank, size = world.rank, world.size
+    for shift, length in itertools.product(range(16), (17, 40, 70, 300_001)):
+        sizes = [[length + source + 3 * to for to in range(size)] for source in range(size)]
+        wholes = [draw((sum(sent),), torch.uint8, source) for source, sent in enumerate(sizes)]
+        parts = [whole.split(sent)[rank] for whole, sent in zip(wholes, sizes, strict=True)]
+        out, intact = shifted(torch.zeros_like(torch.cat(parts)), (5 * shift + rank) % 16)
+        world.alltoallv(shifted(wholes[rank], shift)[0], sizes[rank], out=out)
+        assert_same(out, torch.cat(parts), f"{length} bytes from {shift}")
+        assert intact()
+    world.synchronize()
+
+
+def test_ragged_parts_at_every_byte(gpus):
+    gpus.run(shifts)
+
+
 def scatters(world):
     rank, size = world.rank, world.size
     shapes = ((0, size), (size, 3 * size, 5 * size), (size, 64 * size), (size * 1_000_003,))
