@@ -78,6 +78,7 @@ struct PartIndex {
 };
 
 // Sends each peer the chunk of its part that begins at pack `first`.
+template <bool Shifted>
 PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 first, u32 chunk) {
   const u32 rank = args.info.rank;
   for_each<kDepth>(
@@ -85,7 +86,8 @@ PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 fir
       [&](u32 index) {
         const PartIndex part(rank, index);
         const Span& from = args.send[part.peer];
-        return first + part.slot < from.packs ? load_part(from, first + part.slot) : Pack{};
+        return first + part.slot < from.packs ? load_part<Shifted>(from, first + part.slot)
+                                              : Pack{};
       },
       [&](u32 index, const Pack& pack) {
         const PartIndex part(rank, index);
@@ -96,13 +98,13 @@ PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 fir
 
 // Sends all parts, of up to `packs` among all ranks, and calls receive(channel's buffer, first
 // pack) for each chunk that came.
-template <class Receive>
+template <bool Shifted, class Receive>
 PG_INLINE void stream_parts(Channel& channel, const PartsArgs& args, u32 packs, u32 chunk,
                             Receive receive) {
   const u32 rounds = channel.rounds(packs, chunk);
   for (;; channel.advance()) {
     const u32 step = channel.step();
-    if (step < rounds) send_parts(channel, args, channel.start(step, chunk), chunk);
+    if (step < rounds) send_parts<Shifted>(channel, args, channel.start(step, chunk), chunk);
     if (step > 0) receive(channel.written(args.info.rank), channel.start(step - 1, chunk));
     if (step == rounds) break;
   }

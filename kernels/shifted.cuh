@@ -1,5 +1,6 @@
 // The parts of a ragged call start at any byte. Aligned accesses still move them, but for their
-// ends: the bytes are shifted from two packs into one.
+// ends: the bytes are shifted from two packs into one. Looking for such parts slows other calls by
+// a tenth or more, so without `Shifted` these are plain loads and stores.
 #pragma once
 
 #include "memory.cuh"
@@ -26,8 +27,9 @@ PG_INLINE bool is_shifted(const Span& span, u32 number) {
   return number >= span.direct && span.packs == span.row_packs;
 }
 
+template <bool Shifted>
 PG_INLINE Pack load_part(const Span& span, u32 number) {
-  if (is_shifted(span, number) && number > 0 && number + 2 < span.packs) [[unlikely]] {
+  if (Shifted && is_shifted(span, number) && number > 0 && number + 2 < span.packs) [[unlikely]] {
     const u32 shift = u64(span.data) % kPackBytes;
     char* const low = at(span.data, number) - shift;
     return join(load_private(low), load_private(low + kPackBytes), shift);
@@ -36,10 +38,10 @@ PG_INLINE Pack load_part(const Span& span, u32 number) {
 }
 
 // The block stores all packs from `first` to `end`. previous() is the one before this.
-template <class Previous>
+template <bool Shifted, class Previous>
 PG_INLINE void store_part(const Span& span, u32 first, u32 end, u32 number, const Pack& pack,
                           Previous previous) {
-  if (is_shifted(span, number) && number > first && number + 1 < end) [[unlikely]] {
+  if (Shifted && is_shifted(span, number) && number > first && number + 1 < end) [[unlikely]] {
     const u32 shift = u64(span.data) % kPackBytes;
     store_private(at(span.data, number) - shift, join(previous(), pack, kPackBytes - shift));
     if (number + 2 < end) return;  // the next one stores the rest
