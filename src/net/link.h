@@ -167,10 +167,10 @@ class Link final : public Wire {
     double since = 0, asked_at = 0;
     std::int64_t survey = 0;
     std::vector<int> late;
-    bool swamped = false;  // most ranks were late to answer the last one
   };
   std::mutex watching_;
   Watch watch_;
+  bool swamped_ = false;  // most ranks were late to answer the last one
 
   std::atomic<bool> attended_{false}, stirred_{false}, dozing_{false};  // see serve()
   std::mutex napping_;

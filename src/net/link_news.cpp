@@ -9,8 +9,10 @@ namespace {
 constexpr double kSurveySeconds = 1, kGoodbyeSeconds = 5;
 // For the surveys of a long wait: how long each takes, and the bounds of the pause between two.
 constexpr double kWatchSeconds = 0.4, kLongestPause = 10, kPingsPerSecond = 200;
-// Ranks that cannot keep up with the pings would never get to their calls.
-constexpr double kPingsPerSecondIfSwamped = 2;
+
+// Ranks that cannot keep up with the pings would never get to their calls. The warning of a long
+// wait still gets an answer in time.
+double swamped_pause(std::size_t ranks) { return std::min(ranks / 2.0, 0.8 * Waiter::kWarnAfter); }
 
 }  // namespace
 
@@ -130,12 +132,12 @@ std::vector<int> Link::late(std::uint64_t call) {
   if (watch_.survey && since_asked >= kWatchSeconds) {
     const auto silent = [&](int rank) { return is_silent(rank, watch_.survey); };
     const std::size_t silent_ranks = std::count_if(remote_.begin(), remote_.end(), silent);
-    watch_.swamped = 2 * silent_ranks > remote_.size();
+    swamped_ = 2 * silent_ranks > remote_.size();
     watch_.late = behind(std::exchange(watch_.survey, 0), call);
   }
-  const double rate = watch_.swamped ? kPingsPerSecondIfSwamped : kPingsPerSecond;
-  const double pause = std::max(
-      {kWatchSeconds, std::min((time - watch_.since) / 4, kLongestPause), remote_.size() / rate});
+  const double usual = std::max({kWatchSeconds, std::min((time - watch_.since) / 4, kLongestPause),
+                                 remote_.size() / kPingsPerSecond});
+  const double pause = std::max(usual, swamped_ ? swamped_pause(remote_.size()) : 0);
   if (!watch_.survey && since_asked >= pause) {
     watch_.survey = ask();
     watch_.asked_at = time;

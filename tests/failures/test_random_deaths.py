@@ -112,7 +112,10 @@ def check(trial, job):
         assert error.when < struck + TIMEOUT + PROMPT and ended < error.when + PROMPT, story
         # None is named where the store has gone, or where MPI cannot tell.
         cannot_tell = trial.victim == 0 or trial.route.backend == "mpi"
-        assert error.ranks == [trial.victim] or (cannot_tell and not error.ranks), story
+        # A stopped rank can hold one survivor in close(), which the other then misses too.
+        held_up = (trial.signal, trial.phase) == (signal.SIGSTOP, "close")
+        named = [r for r in error.ranks if not held_up or r == rank or r not in survivors]
+        assert named == [trial.victim] or (cannot_tell and not error.ranks), story
 
 
 @pytest.fixture(scope="module")

@@ -100,7 +100,8 @@ def test_program(program, build, compile_once, tmp_path, arguments=()):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_rounds_and_bytes_grow_as_designed_up_to_256_hosts(compile_once, tmp_path):
+def test_rounds_and_bytes_grow_as_designed_up_to_256_hosts(compile_once, tmp_path, pool):
+    pool.close()  # this takes 17 GB of memory
     test_program("test_net", "tsan", compile_once, tmp_path, ["256"])
 
 
