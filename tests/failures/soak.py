@@ -1,6 +1,7 @@
 """A long run of mixed calls, each checked. All ranks draw the same plan from one seed."""
 
 import collections
+import ctypes
 import gc
 import os
 import random
@@ -19,13 +20,25 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_size_t * 10),)
+
+
+def allocated():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo2().words
+    return mapped + in_arenas
+
+
 def usage(earlier):
-    """Resident bytes, descriptors, threads and mappings of this process."""
+    """Resident and allocated bytes, descriptors, threads and mappings of this process."""
     gc.collect()
     if earlier:  # a closed group's helper thread may hold its connections for a moment
         poll(lambda: descriptors() <= earlier[0]["descriptors"], 10)
     return {
         "bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE"),
+        "allocated": allocated(),
         "descriptors": descriptors(),
         "threads": len(os.listdir("/proc/self/task")),
         "mappings": len(Path("/proc/self/maps").read_text().splitlines()),

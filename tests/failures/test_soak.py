@@ -46,8 +46,10 @@ def test_changing_calls_with_a_slowed_rank(pool, route, calls):
 )
 def test_mixed_calls(pool, route, calls):
     marks = run_on(pool, route, soak.mix, calls, timeout=HOURS)
-    # A short run is still touching new pages of its rings at the end.
-    assert_flat(marks, 16 if calls > 100_000 else 64)
+    # Rings touch new pages for long, and a new group's thread may get a new arena from malloc.
+    assert_flat(marks, 64)
+    if calls > 100_000:
+        assert all(late["allocated"] - early["allocated"] < 1 << 20 for early, late in marks)
 
 
 @pytest.mark.parametrize(("route", "count"), short_and_long(ROUTES, 10, 1000))
