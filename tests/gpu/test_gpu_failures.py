@@ -11,6 +11,7 @@ from gpu_reference import FLOATS, assert_fused, assert_same, capture, draw, inpu
 
 import pgutils
 from pgutils import testing
+from pgutils._cuda.communicator import WrappedCommunicator
 
 
 def warm(world, timeout=10):
@@ -348,7 +349,7 @@ def over_nccl(world):
                 group.allreduce(x, algorithm="nccl")
         with pgutils.Group(dist.new_group(backend="nccl")) as group:
             check_route(group, "NCCL", FLOATS[:1])
-            assert not group._cuda._nccl.communicator.handle
+            assert isinstance(group._cuda._nccl.communicator, WrappedCommunicator)
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("c10d", 3), ("mpi", 2)])
