@@ -110,7 +110,7 @@ TABLES = {
         "symm",
     ),
     **{
-        f"gpu-{name}": Table(title, f"{calls} {GPU} {flags}", GPU_SIZES[::3] + GPU_SIZES[-1:])
+        f"gpu-{name}": Table(title, f"{calls} {GPU} {flags}", [8 << 10, 1 << 20, 16 << 20])
         for name, title, calls, flags in [
             ("calls", "Other calls, in CUDA graphs", GPU_CALLS, "-n 50 -G 2"),
             ("ops", "Other ops and dtypes", "allreduce", "-d bfloat16,int32 -o sum,max -n 50 -G 2"),
