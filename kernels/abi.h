@@ -217,7 +217,6 @@ struct PartsArgs {
   u32 chunk;  // the packs of each part that a worker takes in one round
   u32 packs;  // of the longest part among all ranks
   u32 average;
-  u32 shifted;  // whether any part starts off a pack's boundary; only the speed depends on it
   Span send[kMaxPeers];
   Span receive[kMaxPeers];
 };

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "launch.cuh"
-#include "shifted.cuh"
 
 namespace pgkernel {
 
@@ -65,49 +64,5 @@ class Channel {
   const u64 word_;
   u32 step_ = 0;
 };
-
-// Counts through a chunk of each other rank's part, a warp at a time.
-struct PartIndex {
-  u32 peer, slot;
-
-  PG_INLINE PartIndex(u32 rank, u32 index) {
-    const Deal::Card card = Deal{kWarp}.foreign(rank, index);
-    peer = card.owner;
-    slot = card.slot;
-  }
-};
-
-// Sends each peer the chunk of its part that begins at pack `first`.
-template <bool Shifted>
-PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 first, u32 chunk) {
-  const u32 rank = args.info.rank;
-  for_each<kDepth>(
-      {0, kOthers * chunk},
-      [&](u32 index) {
-        const PartIndex part(rank, index);
-        const Span& from = args.send[part.peer];
-        return first + part.slot < from.packs ? load_part<Shifted>(from, first + part.slot)
-                                              : Pack{};
-      },
-      [&](u32 index, const Pack& pack) {
-        const PartIndex part(rank, index);
-        if (first + part.slot >= args.send[part.peer].packs) return;
-        store_private(inbox_slot(channel.to(part.peer), chunk, part.peer, rank, part.slot), pack);
-      });
-}
-
-// Sends all parts, of up to `packs` among all ranks, and calls receive(channel's buffer, first
-// pack) for each chunk that came.
-template <bool Shifted, class Receive>
-PG_INLINE void stream_parts(Channel& channel, const PartsArgs& args, u32 packs, u32 chunk,
-                            Receive receive) {
-  const u32 rounds = channel.rounds(packs, chunk);
-  for (;; channel.advance()) {
-    const u32 step = channel.step();
-    if (step < rounds) send_parts<Shifted>(channel, args, channel.start(step, chunk), chunk);
-    if (step > 0) receive(channel.written(args.info.rank), channel.start(step - 1, chunk));
-    if (step == rounds) break;
-  }
-}
 
 }  // namespace pgkernel

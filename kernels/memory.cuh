@@ -141,24 +141,32 @@ struct Range {
   u32 threads = blockDim.x;  // the first of each block, which take part
 };
 
-// use(number, fetch(number)) for this thread's numbers, with `Depth` fetches in flight. Warps take
-// turns across blocks, so that a short range still spreads over all of them.
+// use(number, fetch(number)) for every `step`th number from `first` to `end`, with `Depth` fetches
+// in flight.
 template <int Depth, class Fetch, class Use>
-PG_INLINE void for_each(const Range& range, Fetch fetch, Use use) {
-  const u32 step = range.blocks * range.threads;
-  const u32 warp = threadIdx.x / kWarp * range.blocks + range.block;
+PG_INLINE void for_every(u32 first, u32 end, u32 step, Fetch fetch, Use use) {
 #pragma unroll 1
-  for (u32 i = range.first + warp * kWarp + lane(); i < range.end; i += Depth * step) {
-    decltype(fetch(i)) fetched[Depth];
+  for (u32 i = first; i < end; i += Depth * step) {
+    // Left unset, those that are skipped would hold their registers throughout the kernel.
+    decltype(fetch(i)) fetched[Depth] = {};
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
-      if (d == 0 || i + d * step < range.end) fetched[d] = fetch(i + d * step);
+      if (d == 0 || i + d * step < end) fetched[d] = fetch(i + d * step);
     }
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
-      if (d == 0 || i + d * step < range.end) use(i + d * step, fetched[d]);
+      if (d == 0 || i + d * step < end) use(i + d * step, fetched[d]);
     }
   }
+}
+
+// The same for this thread's numbers. Warps take turns across blocks, so that a short range still
+// spreads over all of them.
+template <int Depth, class Fetch, class Use>
+PG_INLINE void for_each(const Range& range, Fetch fetch, Use use) {
+  const u32 warp = threadIdx.x / kWarp * range.blocks + range.block;
+  for_every<Depth>(range.first + warp * kWarp + lane(), range.end, range.blocks * range.threads,
+                   fetch, use);
 }
 
 constexpr u32 kOthers = kRanks > 1 ? kRanks - 1 : 1;

@@ -1,46 +1,14 @@
 // The module of the kernels that only move bytes, for one PG_RANKS.
-#include "channel.cuh"
 #include "messages.cuh"
+#include "parts.cuh"
 
 namespace pgkernel {
 
 // Each rank's send[p] becomes rank p's receive[rank]. That serves every collective that only
 // moves data, along any dim.
-template <bool Shifted>
-PG_INLINE void move_parts(Channel& channel, const PartsArgs& args, u32 packs, u32 chunk) {
-  const u32 rank = args.info.rank;
-  stream_parts<Shifted>(channel, args, packs, chunk, [&](char* received, u32 first) {
-    for_each<kDepth>(
-        {0, kOthers * chunk},
-        [&](u32 index) {
-          const PartIndex part(rank, index);
-          if (first + part.slot >= args.receive[part.peer].packs) return Pack{};
-          return load_passing(inbox_slot(received, chunk, rank, part.peer, part.slot));
-        },
-        [&](u32 index, const Pack& pack) {
-          const PartIndex part(rank, index);
-          const Span& to = args.receive[part.peer];
-          if (first + part.slot >= to.packs) return;
-          store_part<Shifted>(
-              to, first, min(first + chunk, to.packs), first + part.slot, pack, [&] {
-                return load_passing(inbox_slot(received, chunk, rank, part.peer, part.slot - 1));
-              });
-        });
-    const Span &own = args.send[rank], &to = args.receive[rank];
-    const u32 end = min(first + chunk, to.packs);
-    for_each<kDepth>(
-        {first, end}, [&](u32 i) { return load_part<Shifted>(own, i); },
-        [&](u32 i, const Pack& pack) {
-          store_part<Shifted>(to, first, end, i, pack,
-                              [&] { return load_part<Shifted>(own, i - 1); });
-        });
-  });
-}
-
 PG_INLINE void exchange(Channel& channel, const PartsArgs& args, u32 packs, u32 chunk) {
-  if (args.shifted) [[unlikely]]
-    return move_parts<true>(channel, args, packs, chunk);
-  move_parts<false>(channel, args, packs, chunk);
+  stream_parts(channel, args, packs, chunk,
+               [&](char* received, u32 first) { store_parts(received, args, first, chunk); });
 }
 
 PG_KERNEL(pg_exchange, PartsArgs) {

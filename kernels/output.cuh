@@ -48,7 +48,7 @@ class Output {
       const u32 row = first + row_group * width;
       const u32 end = row < range.end ? width : 0;
       // A thread keeps its first two packs, which is all of them up to 8,192 16-bit elements.
-      Pack kept, kept_next, weight;
+      Pack kept = {}, kept_next = {}, weight = {};
       float squares = 0;
 #pragma unroll 1
       for (u32 column = member; column < end; column += threads) {

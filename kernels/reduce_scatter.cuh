@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arithmetic.cuh"
-#include "channel.cuh"
+#include "parts.cuh"
 
 namespace pgkernel {
 
@@ -11,12 +11,12 @@ PG_KERNEL(pg_reduce_scatter, PartsArgs) {
     const u32 rank = args.info.rank;
     const Span& out = args.receive[rank];
     Channel channel(worker);
-    stream_parts<true>(channel, args, args.packs, args.chunk, [&](char* received, u32 first) {
+    stream_parts(channel, args, args.packs, args.chunk, [&](char* received, u32 first) {
       for_each<kPartsDepth>(
           {first, min(first + args.chunk, out.packs)},
           [&](u32 i) {
-            return load_parts<load_passing>(load_part<true>(args.send[rank], i), received,
-                                            args.chunk, i - first);
+            return load_parts<load_passing>(load_shifted(args.send[rank], i), received, args.chunk,
+                                            i - first);
           },
           [&](u32 i, const Parts& parts) { store(out, i, reduce(parts, rank, args.average)); });
     });

@@ -67,8 +67,8 @@ struct Message : Operation {
   // for Call::result.
   View buffer;
   bool object = false;  // a receive of a pickled object
-  std::size_t batch_bytes =
-      0;  // of all the receives that this is one of, if they are read together
+  // Of all the receives that this is one of, if they are read together.
+  std::size_t batch_bytes = 0;
   void* stream = nullptr;
   double timeout = -1;  // as in Call
   bool idles = false;   // see Waiter

@@ -5,17 +5,12 @@
 namespace pgcore::cuda {
 namespace {
 
-bool is_shifted(const Span& part) {
-  return part.packs && reinterpret_cast<std::uintptr_t>(part.data) % kPackBytes;
-}
-
 void describe_parts(const Call& call, int rank, int size, PartsArgs& args) {
   const View &in = call.in, &out = call.out;
   if (call.what == Collective::Broadcast) {
     const Span whole = make_span(in.data, 1, in.bytes(), in.bytes());
     if (rank == call.root) std::fill_n(args.send, size, whole);
     if (rank != call.root) args.receive[call.root] = whole;
-    args.shifted = is_shifted(whole);
     return;
   }
   const Traffic traffic(call, rank, size);
@@ -31,7 +26,6 @@ void describe_parts(const Call& call, int rank, int size, PartsArgs& args) {
         traffic.cuts_input ? rows.part(in.data, sent, to, all_sent) : rows.part(in.data, 0, to, to);
     args.receive[peer] = reduces(call.what) ? rows.part(out.data, 0, from, from)
                                             : rows.part(out.data, received, from, all_received);
-    for (const Span& part : {args.send[peer], args.receive[peer]}) args.shifted |= is_shifted(part);
     sent += to;
     received += from;
   }
