@@ -53,7 +53,6 @@ class CudaState:
         self.experts: Any = None  # see experts.py
         self._link = Link.SAME_GPU
         self._outboxes: Outboxes | None = None
-        self._has_lines = False
         self._folds: dict[tuple[str, str], int] = {}
         self._nccl: nccl.Nccl | None = None
 
@@ -199,7 +198,6 @@ class CudaState:
             self.native.carry_by_kernels(int(module), self._outboxes)
         elif peers.size > 1 and not self._no_nccl:
             self.native.carry_by_nccl()
-            self._has_lines = True
         peers.gather(None)
 
     def _settle(self) -> None:
@@ -283,8 +281,8 @@ class CudaState:
         if self._outboxes is not None:
             self._outboxes.close()
             retire(device, self._outboxes.free, in_a_graph)
-        if self._has_lines:
-            retire(device, self.native.lines().free, in_a_graph)
+        if (lines := self.native.lines()) is not None:
+            retire(device, lines.free, in_a_graph)
         if self._workspace is not None:
             retire(device, self._workspace.free, in_a_graph)
         if status:

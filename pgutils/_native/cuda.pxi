@@ -91,7 +91,7 @@ cdef class CudaDispatcher:
     def lines(self):
         cdef NcclLines left = NcclLines.__new__(NcclLines)
         left.lines = self.native.lines()
-        return left
+        return None if left.lines.empty() else left
 
     def parcels(self):
         """How many sends have stayed on the GPU, outside graphs."""

@@ -170,7 +170,7 @@ def closes_alone(world):
                 stuck.allreduce(x)
                 start = time.monotonic()
                 group.close()
-                assert time.monotonic() - start < 5
+                assert time.monotonic() - start < 4
             world.barrier()
             if world.rank == 1:
                 stuck.allreduce(x)
