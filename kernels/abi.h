@@ -13,11 +13,13 @@ constexpr u32 kMaxRowThreads = 512;
 constexpr u32 kMaxWorkers = 256;
 // Data moves in packs: the widest access that a thread can make.
 constexpr u32 kPackBytes = 16;
+// Four packs in flight a thread fill the memory system.
+constexpr int kDepth = 4;
 // A block of this many threads fills a multiprocessor. A pack from each of more than 8 ranks does
 // not fit the 64 registers that 1,024 threads have each.
 constexpr u32 max_threads(int ranks) { return ranks <= 8 ? 1024 : 512; }
 
-// Rows of bytes, seen as packs. A row starts a new pack, and its last one is padded with zeros, so
+// Rows of bytes, seen as packs. A row starts a new pack, and its last one is padded, so
 // a pack's number does not depend on alignment, which may differ between ranks.
 struct Span {
   char* data;
@@ -224,13 +226,17 @@ struct PartsArgs {
 struct RaggedArgs {
   PartsArgs parts;          // without `chunk` and `packs`
   u64 word_for[kMaxPeers];  // see ragged_word()
-  u32 expected[kMaxPeers];  // the length of the part from each rank
+  u64 expected[kMaxPeers];  // the length of the part from each rank
 };
 
-// The packs of a rank's longest part, and the length of that for one peer. It is never 0.
-constexpr u64 ragged_word(u32 longest, u32 length) { return u64(longest + 1) << 32 | length; }
-constexpr u32 ragged_longest(u64 word) { return word ? u32(word >> 32) - 1 : 0; }
-constexpr u32 ragged_length(u64 word) { return u32(word); }
+// The packs of a rank's longest part, rounded up to whole warps, and the length of its part for one
+// peer. It is never 0.
+constexpr int kLengthBits = 38;
+constexpr u64 ragged_length(u64 word) { return word % (u64(1) << kLengthBits); }
+constexpr u32 ragged_longest(u64 word) { return word ? u32((word >> kLengthBits) - 1) * kWarp : 0; }
+constexpr u64 ragged_word(u32 longest, u64 length) {
+  return u64((longest + kWarp - 1) / kWarp + 1) << kLengthBits | ragged_length(length);
+}
 
 struct ParcelArgs {
   LaunchInfo info;

@@ -38,7 +38,7 @@ struct Team {
 };
 
 // Touches nothing outside the two ranges, which are the same or lie apart.
-template <Pack (*Load)(const char*)>
+template <bool Passing>
 PG_INLINE void copy_bytes(const Team team, char* to, char* from, u32 bytes) {
   u32 head = -u64(to) % kPackBytes;
   const u32 shift = u64(from + head) % kPackBytes;
@@ -52,21 +52,21 @@ PG_INLINE void copy_bytes(const Team team, char* to, char* from, u32 bytes) {
   const bool has_head = in_head < min(head, bytes), has_tail = in_tail < bytes;
   const char of_head = has_head ? from[in_head] : 0, of_tail = has_tail ? from[in_tail] : 0;
 
-  char *const source = from + head - shift, *const target = to + head;
+  const auto get = [source = from + head - shift](u32 i) {
+    return Passing ? load_passing(at(source, i)) : load_private(at(source, i));
+  };
+  const auto put = [target = to + head](u32 i, const Pack& pack) {
+    Passing ? store_passing(at(target, i), pack) : store_private(at(target, i), pack);
+  };
   if (shift == 0) {
-    for_every<kDepth>(
-        team.member, packs, team.threads, [&](u32 i) { return Load(at(source, i)); },
-        [&](u32 i, const Pack& pack) { store_private(at(target, i), pack); });
+    for_every<kDepth>(team.member, packs, team.threads, get, put);
   } else {
     struct Two {
       Pack low, high;
     };
-    for_every<kDepth>(
-        team.member, packs, team.threads,
-        [&](u32 i) { return Two{Load(at(source, i)), Load(at(source, i + 1))}; },
-        [&](u32 i, const Two& two) {
-          store_private(at(target, i), join(two.low, two.high, shift));
-        });
+    for_every<kDepth / 2>(
+        team.member, packs, team.threads, [&](u32 i) { return Two{get(i), get(i + 1)}; },
+        [&](u32 i, const Two& two) { put(i, join(two.low, two.high, shift)); });
   }
   if (has_head) to[in_head] = of_head;
   if (has_tail) to[in_tail] = of_tail;

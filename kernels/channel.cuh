@@ -26,12 +26,9 @@ class Channel {
   PG_INLINE char* to(u32 rank) const { return buffer(rank, step_); }
   PG_INLINE char* written(u32 rank) const { return buffer(rank, step_ + 1); }
 
-  // The first pack of this worker's chunk in a round, and how many rounds it has.
+  // The first pack of this worker's chunk in a round. Its rounds end with the data.
   PG_INLINE u32 start(u32 round, u32 chunk) const {
     return (round * worker_.count + blockIdx.x) * chunk;
-  }
-  PG_INLINE u32 rounds(u32 packs, u32 chunk) const {
-    return ((packs + chunk - 1) / chunk + worker_.count - 1 - blockIdx.x) / worker_.count;
   }
 
   // Ends a step on all ranks. The block's barrier and one thread's release publish the whole

@@ -166,9 +166,7 @@ class Steps {
     const u32 most = min(max(kStepCells / move_.width() / warps, 1u) * warps, room);
     const u32 chunk = even_chunk(tasks_, worker_.count, 1, most, 1);
     Channel channel(worker_);
-    const u32 rounds = channel.rounds(tasks_, chunk);
-    for (u32 round = 0; round < rounds; ++round) {
-      const u32 first = channel.start(round, chunk);
+    for (u32 first; (first = channel.start(channel.step(), chunk)) < tasks_;) {
       const Share share{first + threadIdx.x / kWarp, min(first + chunk, tasks_), warps, first};
       const Inboxes<Arrival::Flag> inboxes(worker_, channel.to(0));
       for_each_task(share, [&](const auto& task) { move_.send(inboxes, task); });

@@ -195,8 +195,6 @@ PG_INLINE Parts load_parts(const Pack& own, char* inbox, u32 slots, u32 slot) {
   return parts;
 }
 
-// Four packs in flight a thread fill the memory system.
-constexpr int kDepth = 4;
 constexpr int kPartsDepth = kRanks <= 2 ? 2 : 1;
 
 // Deals runs of packs to the ranks in turn. A slot numbers the packs that one rank is dealt.

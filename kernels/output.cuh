@@ -47,8 +47,8 @@ class Output {
          first += range.blocks * batch) {
       const u32 row = first + row_group * width;
       const u32 end = row < range.end ? width : 0;
-      // A thread keeps its first two packs, which is all of them up to 8,192 16-bit elements.
-      Pack kept = {}, kept_next = {}, weight = {};
+      // A thread keeps its first pack, and reads any others back. Keeping two spills registers.
+      Pack kept = {}, weight = {};
       float squares = 0;
 #pragma unroll 1
       for (u32 column = member; column < end; column += threads) {
@@ -63,13 +63,12 @@ class Output {
 #pragma unroll
         for (int e = 0; e < kPerPack; ++e) squares = fmaf(values.of[e], values.of[e], squares);
         if (column == member) kept = inter;
-        if (column == member + threads) kept_next = inter;
       }
       const float factor = __frsqrt_rn(row_total(squares, row_group) / with_.hidden + with_.eps);
 #pragma unroll 1
       for (u32 column = member; column < end; column += threads) {
         if (column != member) {
-          kept = column == member + threads ? kept_next : load(out_, row + column);
+          kept = load(out_, row + column);
           if (with_.weight.data) weight = load(with_.weight, column);
         }
         write_normed(row, column, kept, weight, factor);

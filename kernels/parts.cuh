@@ -7,23 +7,21 @@
 namespace pgkernel {
 
 // Deals the block's warps to the parts that reach as far as pack `first`, but for that of rank
-// `skipped`. Each team calls move(team, rank of its part).
+// `skipped`. Each team calls move(team, rank of its part). There is a warp for each rank, at least.
 template <class Move>
 PG_INLINE void in_teams(const Span (&parts)[kMaxPeers], u32 first, u32 skipped, Move move) {
-  constexpr u32 kWarps = max_threads(kRanks) / kWarp;
-  static_assert(kRanks <= kWarps);
   const auto reaches = [&](u32 rank) { return rank != skipped && first < parts[rank].packs; };
   u32 teams = 0;
 #pragma unroll
   for (u32 rank = 0; rank < kRanks; ++rank) teams += reaches(rank);
   if (teams == 0) return;
-  const u32 warp = threadIdx.x / kWarp, team = warp % teams;
+  const u32 warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp, team = warp % teams;
   u32 mine = 0, seen = 0;
 #pragma unroll
   for (u32 rank = 0; rank < kRanks; ++rank) {
     if (reaches(rank) && seen++ == team) mine = rank;
   }
-  move(Team{warp / teams * kWarp + lane(), (kWarps - 1 - team + teams) / teams * kWarp}, mine);
+  move(Team{warp / teams * kWarp + lane(), (warps - 1 - team + teams) / teams * kWarp}, mine);
 }
 
 // Of a part that is a single row, the bytes in the chunk that begins at pack `first`.
@@ -38,8 +36,7 @@ PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 fir
     const Span& from = args.send[peer];
     char* const inbox = inbox_slot(channel.to(peer), chunk, peer, rank, 0);
     if (from.packs == from.row_packs) {
-      return copy_bytes<load_private>(team, inbox, at(from.data, first),
-                                      chunk_bytes(from, first, chunk));
+      return copy_bytes<false>(team, inbox, at(from.data, first), chunk_bytes(from, first, chunk));
     }
     for_every<kDepth>(
         team.member, min(chunk, from.packs - first), team.threads,
@@ -55,9 +52,8 @@ PG_INLINE void store_parts(char* received, const PartsArgs& args, u32 first, u32
     const Span &own = args.send[rank], &to = args.receive[peer];
     char* const inbox = inbox_slot(received, chunk, rank, peer, 0);
     if (to.packs == to.row_packs) {
-      return copy_bytes<load_passing>(team, at(to.data, first),
-                                      peer == rank ? at(own.data, first) : inbox,
-                                      chunk_bytes(to, first, chunk));
+      return copy_bytes<true>(team, at(to.data, first), peer == rank ? at(own.data, first) : inbox,
+                              chunk_bytes(to, first, chunk));
     }
     for_every<kDepth>(
         team.member, min(chunk, to.packs - first), team.threads,
@@ -71,12 +67,11 @@ PG_INLINE void store_parts(char* received, const PartsArgs& args, u32 first, u32
 template <class Receive>
 PG_INLINE void stream_parts(Channel& channel, const PartsArgs& args, u32 packs, u32 chunk,
                             Receive receive) {
-  const u32 rounds = channel.rounds(packs, chunk);
   for (;; channel.advance()) {
-    const u32 step = channel.step();
-    if (step < rounds) send_parts(channel, args, channel.start(step, chunk), chunk);
+    const u32 step = channel.step(), first = channel.start(step, chunk);
+    if (first < packs) send_parts(channel, args, first, chunk);
     if (step > 0) receive(channel.written(args.info.rank), channel.start(step - 1, chunk));
-    if (step == rounds) break;
+    if (first >= packs) break;
   }
 }
 

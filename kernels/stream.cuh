@@ -27,19 +27,19 @@ PG_INLINE void stream_allreduce(Channel& channel, const ReduceArgs& args, u32 ch
   constexpr u32 kAddLag = Pull ? 0 : 1;
   const u32 rank = args.info.rank;
   const u32 slots = deal.slots(chunk);
-  const u32 rounds = channel.rounds(args.in.packs, chunk);
   Output<true> output(args);
 
   for (;; channel.advance()) {
-    // Before its first round a phase's number wraps, and so is past the last.
+    // False once the phase has had all its rounds.
     const auto phase = [&](u32 lag, auto work) {
-      const u32 round = channel.step() - lag;
-      if (round >= rounds) return;
-      const u32 first = channel.start(round, chunk);
+      if (channel.step() < lag) return true;
+      const u32 first = channel.start(channel.step() - lag, chunk);
+      if (first >= args.in.packs) return false;
       work(first, min(chunk, args.in.packs - first));
+      return true;
     };
 
-    phase(kAddLag, [&](u32 first, u32 count) {
+    const bool adding = phase(kAddLag, [&](u32 first, u32 count) {
       for_each<kPartsDepth>(
           {0, slots},
           [&](u32 slot) {
@@ -77,7 +77,8 @@ PG_INLINE void stream_allreduce(Channel& channel, const ReduceArgs& args, u32 ch
 
     phase(kAddLag + 1, [&](u32 first, u32 count) {
       const auto fetch = [&](const Deal::Card& card) {
-        return load_passing(at(channel.written(card.owner), card.slot));
+        // Not as passing data: the other peers have yet to read it.
+        return load_private(at(channel.written(card.owner), card.slot));
       };
       if constexpr (PG_FUSED) {
         // The epilogue needs whole rows, so this rank's sums have waited with the others.
@@ -94,7 +95,7 @@ PG_INLINE void stream_allreduce(Channel& channel, const ReduceArgs& args, u32 ch
       }
     });
 
-    if (channel.step() == rounds + kAddLag) break;
+    if (!adding) break;
   }
 }
 

@@ -1,5 +1,5 @@
-// Turns calls into launches of the kernels. It decides nothing that ranks could disagree on: every
-// grid follows from the call's signature and from numbers that are equal on all ranks.
+// Turns calls into launches of the kernels. It decides nothing that ranks could disagree on: the
+// number of blocks follows from the call's signature and from numbers that are equal on all ranks.
 #pragma once
 
 #include <atomic>

@@ -31,6 +31,16 @@ void describe_parts(const Call& call, int rank, int size, PartsArgs& args) {
   }
 }
 
+// Enough to have a chunk of every part in flight at once. Each further warp only costs time.
+u32 threads_for(const PartsArgs& args, u32 blocks, int size) {
+  u32 longest = 1;
+  for (int peer = 0; peer < size; ++peer) {
+    longest = std::max({longest, args.send[peer].packs, args.receive[peer].packs});
+  }
+  const u32 chunk = std::min(longest, parts_chunk(longest, blocks, size));
+  return std::min<u32>(size * round_up(ceil_div(chunk, kDepth), kWarp), max_threads(size));
+}
+
 }  // namespace
 
 void Launcher::parts(const Call& call, const Agreement& agreement) {
@@ -40,12 +50,13 @@ void Launcher::parts(const Call& call, const Agreement& agreement) {
   args.packs = packs(call, size_);
   args.average = call.op == ReduceOp::AVG;
   describe_parts(call, rank_, size_, args);
+  const u32 threads = threads_for(args, max_blocks_, size_);
   if (call.what == Collective::AllToAllV) {
     for (int peer = 0; peer < size_; ++peer) {
       all.word_for[peer] = ragged_word(args.packs, call.send_sizes.of[peer]);
-      all.expected[peer] = call.sizes.of[peer];
+      all.expected[peer] = ragged_length(call.sizes.of[peer]);
     }
-    return launch(Kernel::ExchangeRagged, call, max_blocks_, max_threads_, &all);
+    return launch(Kernel::ExchangeRagged, call, max_blocks_, threads, &all);
   }
   if (call.what == Collective::Scatter) {
     // Its signature has no buffer, and in a graph the hosts have compared none.
@@ -56,7 +67,7 @@ void Launcher::parts(const Call& call, const Agreement& agreement) {
   args.chunk = parts_chunk(args.packs, max_blocks_, size_);
   const u32 workers = std::min<u32>(max_blocks_, ceil_div(std::max(args.packs, 1u), args.chunk));
   const Kernel kernel = reduces(call.what) ? Kernel::ReduceScatter : Kernel::Exchange;
-  launch(kernel, call, workers, max_threads_, &args);
+  launch(kernel, call, workers, threads, &args);
 }
 
 }  // namespace pgcore::cuda

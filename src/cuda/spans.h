@@ -13,6 +13,7 @@ using namespace pgkernel;
 
 // Kernels count packs in 32 bits, with room for rounding up.
 inline constexpr std::size_t kMaxPacks = std::size_t(1) << 30;
+static_assert(ragged_longest(ragged_word(kMaxPacks, kMaxPacks* kPackBytes)) == kMaxPacks);
 
 constexpr std::size_t packs_in(std::size_t bytes) { return ceil_div(bytes, kPackBytes); }
 

@@ -88,20 +88,21 @@ def test_a_call_that_cannot_be_captured_says_why(two_gpus):
     two_gpus.run(uncapturable)
 
 
-def wrong_sizes(world):
-    x = torch.ones(4, device="cuda")
+def wrong_sizes(world, excess):
+    x = torch.ones(4, dtype=torch.uint8, device="cuda")
     with world.split(0) as group:
         group.alltoallv(x, [2, 2], [2, 2])
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            group.alltoallv(x, [2, 2], [2 + world.rank, 2])
+            group.alltoallv(x, [2, 2], [2 + excess * world.rank, 2])
         graph.replay()
         with pytest.raises(pgutils.MismatchError, match=r"send_sizes\[1\] of rank 0"):
             group.synchronize()
         world.barrier()
 
 
-def test_a_replay_checks_the_sizes_of_each_pair(two_gpus):
-    two_gpus.run(wrong_sizes)
+@pytest.mark.parametrize("excess", [1, 1 << 32])
+def test_a_replay_checks_the_sizes_of_each_pair(two_gpus, excess):
+    two_gpus.run(wrong_sizes, excess)
 
 
 def close_under_a_graph(world):
