@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from gpu_reference import FLOATS, assert_fused, assert_same, capture, draw, inpu
 
 import pgutils
 from pgutils import testing
+from pgutils._cuda import driver, links, memory
 from pgutils._cuda.communicator import WrappedCommunicator
 
 
@@ -281,8 +283,6 @@ def check_route(group, route, dtypes=FLOATS):
 
 
 def falls_back(world):
-    from pgutils._cuda import driver, memory
-
     def failing(function):
         def call(name, *args):
             if name == function and world.rank == 1:
@@ -316,6 +316,32 @@ def falls_back(world):
 
 def test_all_ranks_take_the_next_route_together(two_gpus):
     two_gpus.run(falls_back)
+
+
+def cannot_read(world):
+    kernel = driver.kernel
+
+    def stores_only(device, variant, name):
+        return kernel(device, variant, name.removesuffix("_reads"))
+
+    with mock.patch.object(driver, "kernel", stores_only), world.split(0) as group:
+        assert group.allreduce(ones(2)).tolist() == [2, 2]
+        return group.explain("allreduce", ones(2))
+
+
+def test_peer_memory_that_cannot_be_read_is_not_used(two_gpus):
+    assert all("could not read the memory" in route for route in two_gpus.run(cannot_read))
+
+
+def over_a_switch(world):
+    found = mock.patch.object(links, "worst", return_value=(links.Link.PCIE_SWITCH, 0, 1))
+    with found, world.split(0) as group:
+        assert group.allreduce(ones(2)).tolist() == [2, 2]
+        return group.explain("allreduce", ones(2))
+
+
+def test_explain_names_the_slowest_link(two_gpus):
+    assert all("slowest link is a PCIe switch" in route for route in two_gpus.run(over_a_switch))
 
 
 def over_nccl(world):

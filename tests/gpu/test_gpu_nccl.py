@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from gpu_reference import capture, is_busy, ready
 
 import pgutils
+from pgutils._cuda import communicator, gpus
 
 
 def warm(group):
@@ -136,8 +139,6 @@ def test_ragged_calls_and_reproducible_sums_stay_on_the_gpu(two_hosts):
 
 
 def does_not_start(world):
-    from pgutils._cuda import communicator
-
     def refuse(*_):
         if world.rank == 1:
             raise pgutils.BackendError("made to fail")
@@ -152,3 +153,52 @@ def does_not_start(world):
 
 def test_the_host_serves_if_nccl_does_not_start(two_hosts):
     assert all("staged" in text for text in two_hosts.run(does_not_start))
+
+
+def preferred_but_does_not_start(world):
+    def prefer_nccl(limits, *_):
+        return limits._replace(nccl_min=1)
+
+    with (
+        mock.patch.object(gpus, "for_link", prefer_nccl),
+        mock.patch.dict(os.environ, NCCL_HOSTID=f"rank-{world.rank}"),
+    ):
+        route = does_not_start(world)
+        with world.split(0) as group:
+            group.broadcast(torch.ones(0, device="cuda"), 0)
+            assert "NCCL" in group.explain("allreduce", torch.ones(8, device="cuda"))
+    return route
+
+
+def test_kernels_serve_if_nccl_is_preferred_and_does_not_start(two_gpus):
+    assert all("CUDA kernel" in text for text in two_gpus.run(preferred_but_does_not_start))
+
+
+def raises_beside_stuck_calls(rank, address):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", PGUTILS_HOST_ID=str(rank))
+    first = pgutils.connect(address, rank, 2, timeout=40)
+    calls = [(group, warm(group)) for group in (first, first.split(0))]
+    if rank == 1:
+        return sys.stdin.read()
+    for group, x in calls:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            group.allreduce(x)
+            assert is_busy()
+    print(time.time())
+    raise RuntimeError("the program's own")
+
+
+@pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="MPS clients share their fate")
+def test_a_process_exits_beside_stuck_calls_of_two_groups(tmp_path):
+    env = {**os.environ, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    command = [sys.executable, __file__, f"file://{tmp_path}/store"]
+    with subprocess.Popen([*command, "1"], env=env, stdin=subprocess.PIPE):
+        done = subprocess.run([*command, "0"], env=env, capture_output=True, text=True, timeout=150)
+        ended = time.time()
+    assert done.returncode == 1 and "RuntimeError: the program's own" in done.stderr, done.stderr
+    assert ended - float(done.stdout.split()[-1]) < 15  # well before the calls' timeout
+
+
+if __name__ == "__main__":
+    raises_beside_stuck_calls(int(sys.argv[2]), sys.argv[1])

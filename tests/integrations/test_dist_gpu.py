@@ -1,5 +1,7 @@
 """The pgutils backend on CUDA tensors, with two ranks on one GPU."""
 
+import os
+
 import dist_calls
 import dist_models
 import pytest
@@ -20,6 +22,20 @@ def two_ranks(pool):
 @pytest.mark.parametrize("name", [name for name in dist_calls.CALLS if name != "all_reduce_dtypes"])
 def test_calls_give_what_gloo_gives_on_the_cpu(two_ranks, name):
     two_ranks.run(dist_calls.compare, name, None, "cuda", timeout=120)
+
+
+def over_nccl(world):
+    """NCCL accepts ranks that share a GPU only if it takes each for a host."""
+    os.environ.update(NCCL_HOSTID=f"rank-{world.rank}", PGUTILS_HOST_ID=str(world.rank))
+    for name in ("reduce", "gather", "scatter", "all_to_all_single", "all_to_all", "messages"):
+        dist_calls.compare(world, name, None, "cuda")
+    group, x = dist_calls.standing("pgutils")._group, torch.ones(4, device="cuda")
+    return [group.explain(name, x) for name in ("reduce", "gather", "scatter", "alltoallv")]
+
+
+def test_ragged_and_rooted_calls_and_messages_between_hosts(pool):
+    ranks = pool(2, "c10d", {"PGUTILS_TIMEOUT": "40", "NCCL_SOCKET_IFNAME": "lo"})
+    assert all(": NCCL" in route for route in ranks.run(over_nccl, timeout=120)[0])
 
 
 @pytest.mark.parametrize("name", ["ddp", "ddp_with_options", "ddp_with_hook"])
