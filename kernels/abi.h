@@ -62,7 +62,10 @@ constexpr u32 kParcels = 1024;
 constexpr u32 kPieces = 1024, kPiecePacks = 1024;
 constexpr u64 kGraphRingBytes = u64(kPieces) * kPiecePacks * kPackBytes;
 constexpr u32 kRingBlocks = 64, kLongestRun = 8;
-static_assert(kRingBlocks * kLongestRun <= kPieces);
+// The pieces that a grid takes at a time. Each end holds one such round back until it has the next,
+// so two would fill the ring for good, and the third keeps it flowing.
+constexpr u32 kMostInRound = kPieces / 3;
+static_assert(kRingBlocks <= kMostInRound);
 
 // A rank's side of its messages with one peer. Pairs of arrays are for sending, then receiving.
 struct Pair {

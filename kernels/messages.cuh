@@ -65,21 +65,9 @@ struct Piece {
 // A full block, less its last warp, takes the longest run in two passes.
 constexpr int kRingDepth = kLongestRun / 2 + 1;
 
-// __syncthreads_and among the block's first `threads`.
-PG_INLINE bool all_of_first(u32 threads, bool value) {
-  u32 all;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; barrier.red.and.pred p, 1, %1, p; "
-      "selp.u32 %0, 1, 0, p; }"
-      : "=r"(all)
-      : "r"(threads), "r"(u32(value))
-      : "memory");
-  return all;
-}
-
-// A block takes a run of pieces at a time. A lane of its first warp calls wait(piece) for each, and
-// all warps but the last call copy(packs, place of a pack). The last calls done(piece) while they
-// go on to the next run, so that they never wait for its fence.
+// A block takes a run of pieces at a time. All warps but the last call copy(packs, place of a
+// pack). Meanwhile each lane of the last calls done(piece) for the run before, and wait(piece) for
+// the next, so that the others wait for neither a fence nor a flag's load.
 template <class Wait, class Copy, class Done>
 PG_INLINE void through_ring(const RingArgs& args, u64* counters, Wait wait, Copy copy, Done done) {
   wait_for_previous_kernel();
@@ -90,23 +78,28 @@ PG_INLINE void through_ring(const RingArgs& args, u64* counters, Wait wait, Copy
     return at(args.ring, (start_pack + i) % (kPieces * kPiecePacks));
   };
 
-  const u32 copiers = blockDim.x - kWarp;
-  for (u32 first = blockIdx.x * args.run; first < args.pieces; first += gridDim.x * args.run) {
-    const u32 end = min(first + args.run, args.pieces);
-    const bool has_piece = first + lane() < end;
+  const u32 copiers = blockDim.x - kWarp, stride = gridDim.x * args.run;
+  const bool copies = threadIdx.x < copiers;
+  const auto for_piece = [&](u32 first, auto use) {
+    if (copies || lane() >= args.run || first + lane() >= args.pieces) return;
     const u64 number = start + first + lane();
-    const Piece piece{u32(number % kPieces), u32(number / kPieces)};
-    const bool copies = threadIdx.x < copiers;
-    const bool met =
-        !copies || all_of_first(copiers, threadIdx.x >= kWarp || !has_piece || wait(piece));
-    if (copies && met) {
-      // Not earlier: the next kernel could take the place that a peer on this GPU needs.
-      if (first + gridDim.x * args.run >= args.pieces) allow_next_kernel();
-      const u32 end_pack = min(end * kPiecePacks, args.data.packs);
-      copy(Range{first * kPiecePacks, end_pack, 0, 1, copiers}, place);
-    }
-    if (!__syncthreads_and(met)) return;
-    if (!copies && has_piece) done(piece);
+    use(Piece{u32(number % kPieces), u32(number / kPieces)});
+  };
+  const auto wait_for_run = [&](u32 first) {
+    bool met = true;
+    for_piece(first, [&](Piece piece) { met = wait(piece); });
+    return __syncthreads_and(met);
+  };
+
+  u32 first = blockIdx.x * args.run;
+  if (!wait_for_run(first)) return;
+  for (; first < args.pieces; first += stride) {
+    // Not earlier: the next kernel could take the place that a peer on this GPU needs.
+    if (first + stride >= args.pieces) allow_next_kernel();
+    const u32 end = min((first + args.run) * kPiecePacks, args.data.packs);
+    if (copies) copy(Range{first * kPiecePacks, end, 0, 1, copiers}, place);
+    if (!wait_for_run(first + stride)) return;
+    for_piece(first, done);
   }
   if (const u32 copy_number = blockIdx.x + threadIdx.x * gridDim.x; copy_number < kRingBlocks) {
     store_shared(&counters[copy_number], start + args.pieces);
@@ -149,7 +142,7 @@ PG_KERNEL(pg_receive, RingArgs) {
       [&](const Range& packs, auto place) {
         for_each<kRingDepth>(
             packs, [&](u32 i) { return load_passing(place(i)); },
-            [&](u32 i, const Pack& pack) { store(args.data, i, pack); });
+            [&](u32 i, const Pack& pack) { store<true>(args.data, i, pack); });
       },
       [&](Piece piece) { store_shared(&theirs(info).piece_taken[piece.slot], piece.lap + 1); });
 }

@@ -88,7 +88,8 @@ void KernelCarrier::capture(const Message& message, bool receives, const Capture
   RingArgs args{launch_info(message), span_of(message.buffer), ring, 0, 0};
   args.pieces = ceil_div(std::max(args.data.packs, 1u), kPiecePacks);
   const u32 most_blocks = std::min(launcher_.max_blocks(), kRingBlocks);
-  args.run = even_chunk(args.pieces, most_blocks, 1, kLongestRun, 1);
+  const u32 longest_run = std::min(kLongestRun, kMostInRound / most_blocks);
+  args.run = even_chunk(args.pieces, most_blocks, 1, longest_run, 1);
   const u32 blocks = std::min<u32>(ceil_div(args.pieces, args.run), most_blocks);
   const u32 copiers = round_up(args.data.packs, kWarp);  // one more warp tells the peer
   const u32 threads = std::clamp<u32>(copiers + kWarp, kRingBlocks, max_threads(size_));

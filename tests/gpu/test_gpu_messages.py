@@ -246,8 +246,9 @@ def in_graphs(world):
         group.synchronize()
 
 
-def test_replays_with_eager_messages_between(carried):
-    carried(4).run(in_graphs)
+@pytest.mark.parametrize("size", [2, 4])
+def test_replays_with_eager_messages_between(carried, size):
+    carried(size).run(in_graphs)
 
 
 def wrong_in_a_graph(world):
