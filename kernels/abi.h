@@ -232,8 +232,8 @@ struct RaggedArgs {
   u64 expected[kMaxPeers];  // the length of the part from each rank
 };
 
-// The packs of a rank's longest part, rounded up to whole warps, and the length of its part for one
-// peer. It is never 0.
+// A ragged word holds the packs of a rank's longest part, rounded up to whole warps, and in its low
+// bits the length of its part for one peer. It is never 0.
 constexpr int kLengthBits = 38;
 constexpr u64 ragged_length(u64 word) { return word % (u64(1) << kLengthBits); }
 constexpr u32 ragged_longest(u64 word) { return word ? u32((word >> kLengthBits) - 1) * kWarp : 0; }

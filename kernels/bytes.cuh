@@ -21,10 +21,12 @@ PG_INLINE Pack join(const Pack& low, const Pack& high, u32 skip) {
   return pack;
 }
 
+PG_INLINE bool is_one_row(const Span& span) { return span.packs == span.row_packs; }
+
 // As load(), and faster on a single row that is not aligned.
 PG_INLINE Pack load_shifted(const Span& span, u32 number) {
-  if (number >= span.direct && span.packs == span.row_packs && number > 0 &&
-      number + 2 < span.packs) [[unlikely]] {
+  if (number >= span.direct && is_one_row(span) && number > 0 && number + 2 < span.packs)
+      [[unlikely]] {
     const u32 shift = u64(span.data) % kPackBytes;
     char* const low = at(span.data, number) - shift;
     return join(load_private(low), load_private(low + kPackBytes), shift);

@@ -35,7 +35,7 @@ PG_INLINE void send_parts(const Channel& channel, const PartsArgs& args, u32 fir
   in_teams(args.send, first, rank, [&](const Team team, u32 peer) {
     const Span& from = args.send[peer];
     char* const inbox = inbox_slot(channel.to(peer), chunk, peer, rank, 0);
-    if (from.packs == from.row_packs) {
+    if (is_one_row(from)) {
       return copy_bytes<false>(team, inbox, at(from.data, first), chunk_bytes(from, first, chunk));
     }
     for_every<kDepth>(
@@ -51,7 +51,7 @@ PG_INLINE void store_parts(char* received, const PartsArgs& args, u32 first, u32
   in_teams(args.receive, first, kNoPeer, [&](const Team team, u32 peer) {
     const Span &own = args.send[rank], &to = args.receive[peer];
     char* const inbox = inbox_slot(received, chunk, rank, peer, 0);
-    if (to.packs == to.row_packs) {
+    if (is_one_row(to)) {
       return copy_bytes<true>(team, at(to.data, first), peer == rank ? at(own.data, first) : inbox,
                               chunk_bytes(to, first, chunk));
     }

@@ -170,7 +170,7 @@ class Link final : public Wire {
   };
   std::mutex watching_;
   Watch watch_;
-  bool swamped_ = false;  // most ranks were late to answer the last one
+  bool swamped_ = false;  // most ranks were late to answer the last survey
 
   std::atomic<bool> attended_{false}, stirred_{false}, dozing_{false};  // see serve()
   std::mutex napping_;
