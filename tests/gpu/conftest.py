@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 SECONDS = 200
-SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,7 +19,7 @@ class Ranks:
     """With `apart`, the groups that these ranks make span two pretend hosts."""
 
     def __init__(self, pool, size, apart=False):
-        from gpu_reference import go_apart, take_gpu
+        from gpu_reference import SOCKETS, go_apart, take_gpu
 
         # The deadline ends every kernel well before the pool would end its rank.
         self.pool = pool(size, "c10d", {"PGUTILS_TIMEOUT": "40", **(SOCKETS if apart else {})})

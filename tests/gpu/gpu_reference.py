@@ -5,6 +5,7 @@ import os
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # The arguments of Group._allreduce_tp that pick each kernel.

@@ -8,7 +8,17 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu_reference import FLOATS, assert_fused, assert_same, capture, draw, inputs, take_gpu, total
+from gpu_reference import (
+    FLOATS,
+    SOCKETS,
+    assert_fused,
+    assert_same,
+    capture,
+    draw,
+    inputs,
+    take_gpu,
+    total,
+)
 
 import pgutils
 from pgutils import testing
@@ -380,7 +390,7 @@ def over_nccl(world):
 
 @pytest.mark.parametrize(("backend", "ranks"), [("c10d", 3), ("mpi", 2)])
 def test_the_nccl_route(backend, ranks):
-    env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "PGUTILS_TIMEOUT": "30"}
+    env = {**SOCKETS, "PGUTILS_TIMEOUT": "30"}
     testing.run(over_nccl, ranks, backend=backend, env=env, timeout=90)
 
 

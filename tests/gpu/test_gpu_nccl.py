@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_reference import capture, is_busy, ready
+from gpu_reference import SOCKETS, capture, is_busy, ready
 
 import pgutils
 from pgutils._cuda import communicator, gpus
@@ -191,7 +191,7 @@ def raises_beside_stuck_calls(rank, address):
 
 @pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="MPS clients share their fate")
 def test_a_process_exits_beside_stuck_calls_of_two_groups(tmp_path):
-    env = {**os.environ, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    env = {**os.environ, **SOCKETS}
     command = [sys.executable, __file__, f"file://{tmp_path}/store"]
     with subprocess.Popen([*command, "1"], env=env, stdin=subprocess.PIPE):
         done = subprocess.run([*command, "0"], env=env, capture_output=True, text=True, timeout=150)
